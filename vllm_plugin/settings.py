@@ -1,0 +1,25 @@
+"""The environment variables that Quire reads."""
+
+import os
+
+TIERS = ("hopper", "portable", "torch")
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCH |= {"": False, "0": False, "false": False, "no": False, "off": False}
+
+
+def switch(name: str) -> bool:
+    text = os.environ.get(name, "")
+    try:
+        return _SWITCH[text.strip().lower()]
+    except KeyError:
+        raise ValueError(f"{name} is {text!r}; it must be 1 or 0") from None
+
+
+def best_tier() -> str:
+    """The highest tier that may be used."""
+    text = os.environ.get("QUIRE_TIER", "")
+    tier = text.strip().lower() or TIERS[0]
+    if tier not in TIERS:
+        raise ValueError(f"QUIRE_TIER is {text!r}; it must be one of {', '.join(TIERS)}")
+    return tier

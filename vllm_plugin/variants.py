@@ -1,0 +1,82 @@
+"""The kernel variants that exist, and which calls each of them covers."""
+
+from dataclasses import astuple, dataclass
+from itertools import product
+
+HEAD_SIZES = (64, 96, 128, 192, 256, 512)
+QGROUPS = (8, 16, 32)
+PAGE_SIZES = (16, 32, 64)
+QUERY_DTYPES = ("bf16", "fp16")
+QUANTISED_FORMATS = ("fp8_e4m3", "fp8_e5m2", "nvfp4")
+
+# A decode warp keeps qgroup x headsize float32 sums in at most 128 registers a thread.
+MAX_DECODE_SUMS = 128 * 32
+
+_FLAG = (False, True)
+
+
+@dataclass(frozen=True, order=True)
+class _Line:
+    def __str__(self) -> str:
+        return ",".join(str(field).lower() for field in astuple(self))
+
+
+@dataclass(frozen=True, order=True)
+class PrefillVariant(_Line):
+    headsize: int
+    paged: bool
+    causal: bool
+    local: bool
+    sink: bool
+    lse: bool
+    b16: bool
+
+    def covers(self, need: "PrefillVariant") -> bool:
+        return (
+            (self.paged, self.causal, self.b16) == (need.paged, need.causal, need.b16)
+            and self.headsize >= need.headsize
+            and self.local >= need.local
+            and self.sink >= need.sink
+            and self.lse >= need.lse
+        )
+
+
+@dataclass(frozen=True, order=True)
+class DecodeVariant(_Line):
+    qgroup: int
+    headsize: int
+    pagesize: int
+    causal: bool
+    local: bool
+    sink: bool
+
+    def covers(self, need: "DecodeVariant") -> bool:
+        """Any qgroup will do: query heads that outnumber a tile's rows take several tiles."""
+        return (
+            self.causal == need.causal
+            and self.headsize >= need.headsize
+            and need.pagesize % self.pagesize == 0
+            and self.local >= need.local
+            and self.sink >= need.sink
+        )
+
+
+Variant = PrefillVariant | DecodeVariant
+
+
+def qgroups_for(headsize: int) -> list[int]:
+    return [qgroup for qgroup in QGROUPS if qgroup * headsize <= MAX_DECODE_SUMS]
+
+
+def all_prefill() -> list[PrefillVariant]:
+    variants = (PrefillVariant(*fields) for fields in product(HEAD_SIZES, *[_FLAG] * 6))
+    return [variant for variant in variants if variant.paged or not variant.b16]
+
+
+def all_decode() -> list[DecodeVariant]:
+    return [
+        DecodeVariant(qgroup, headsize, *fields)
+        for headsize in HEAD_SIZES
+        for qgroup in qgroups_for(headsize)
+        for fields in product(PAGE_SIZES, *[_FLAG] * 3)
+    ]
