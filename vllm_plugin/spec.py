@@ -66,8 +66,8 @@ class AttentionSpec:
         if self.dtype not in QUERY_DTYPES:
             raise ValueError(f"dtype is {self.dtype}; allowed are {QUERY_DTYPES}")
         check_kv_dtype("kv_dtype", self.kv_dtype, self.dtype)
-        # Rows are copied 16 bytes at a time.
-        step = 32 if self.kv_dtype == torch.uint8 else max(8, 16 // self.kv_dtype.itemsize)
+        # Rows are copied 16 bytes at a time, and NVFP4's scales 4 at a time.
+        step = 64 if self.kv_dtype == torch.uint8 else max(8, 16 // self.kv_dtype.itemsize)
         for name, size in (("head_size", self.head_size), ("head_size_v", self.head_size_v)):
             if not 0 < size <= MAX_HEAD_SIZE or size % step:
                 raise ValueError(
