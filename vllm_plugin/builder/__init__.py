@@ -1,0 +1,1 @@
+"""Turns kernel configs into the module `vllm_plugin._C`. Imports no torch."""
