@@ -1,0 +1,281 @@
+"""Host checks of shapes, dtypes, devices, strides and limits. None reads a tensor's values.
+
+They run in every call, so a message is only built once a check has failed.
+"""
+
+import math
+from functools import lru_cache
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from .call import Batch, Call, Write
+from .formats import NVFP4_BLOCK
+from .spec import MAX_LENGTH, MAX_REQUESTS, QUERY_DTYPES, AttentionSpec, check_kv_dtype
+
+_ALIGNMENT = 16  # Of TMA, cp.async and vector stores.
+_SCALE_ALIGNMENT = 4
+_MAX_TOKEN_STRIDE = 1 << 31  # Bytes.
+
+_cached_spec = lru_cache(maxsize=256)(AttentionSpec)
+
+
+def check_count(name: str, value: int, limit: int = (1 << 31) - 1) -> None:
+    if not isinstance(value, (int, Integral)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be an int")
+    if not 0 <= value <= limit:
+        raise ValueError(f"{name} is {value}; it must be from 0 to {limit}")
+
+
+def check_rank(name: str, tensor: Tensor, *axes: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    if tensor.dim() != len(axes):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be ({', '.join(axes)})")
+
+
+def check_shape(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, place: torch.device
+) -> None:
+    _check_kind(name, tensor, dtype, place)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be {shape}")
+
+
+def check_tensor(
+    name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, place: torch.device
+) -> None:
+    """As `check_shape`, and each row is dense."""
+    check_shape(name, tensor, shape, dtype, place)
+    if tensor.stride()[-1] != 1 and shape[-1] > 1 and tensor.numel():
+        raise ValueError(f"{name} has strides {tensor.stride()}; the last must be 1")
+
+
+def _check_kind(name: str, tensor: Tensor, dtype: torch.dtype, place: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a tensor")
+    if tensor.dtype != dtype:
+        raise ValueError(f"{name} is {tensor.dtype}; it must be {dtype}")
+    if tensor.device != place:
+        raise ValueError(f"{name} is on {tensor.device}; it must be on {place} with the others")
+
+
+def check_factor(
+    name: str, tensor: Tensor | None, shape: tuple[int, ...], place: torch.device
+) -> None:
+    if tensor is None:
+        return
+    _check_kind(name, tensor, torch.float32, place)
+    given = tensor.shape
+    if given != shape and (
+        len(given) > len(shape)
+        or any(have not in (1, want) for have, want in zip(given[::-1], shape[::-1], strict=False))
+    ):
+        raise ValueError(f"{name} has shape {tuple(given)}; it must broadcast to {shape}")
+
+
+def _check_aligned(name: str, tensor: Tensor, token_axis: int, alignment: int = _ALIGNMENT) -> None:
+    """What kernels need beyond the fallback. The stride of a size-1 dimension is never used."""
+    shape, strides, itemsize = tensor.shape, tensor.stride(), tensor.itemsize
+    if offset := tensor.data_ptr() % alignment:
+        raise ValueError(f"{name} starts {offset} bytes past a multiple of {alignment}; align it")
+    for axis in range(len(strides) - 1):
+        if (not strides[axis] or strides[axis] * itemsize % alignment) and shape[axis] > 1:
+            raise ValueError(
+                f"{name} has strides {strides}; all but the last must be positive multiples of "
+                f"{alignment // itemsize} ({alignment} bytes)"
+            )
+    if strides[token_axis] * itemsize >= _MAX_TOKEN_STRIDE and shape[token_axis] > 1:
+        raise ValueError(f"{name} has strides {strides}; tokens must be under 2 GiB apart")
+
+
+def spec_of(
+    names: tuple[str, str],
+    k: Tensor,
+    v: Tensor,
+    *,
+    paged: bool,
+    num_heads: int,
+    dtype: torch.dtype,
+    causal: bool = True,
+    window: tuple[int, int] = (-1, -1),
+    sinks: bool = False,
+    lse: bool = False,
+) -> AttentionSpec:
+    """The spec that keys and values imply, for the functions that are not given one."""
+    _check_kv_rank(names, k, v, paged)
+    check_kv_dtype(names[0], k.dtype, dtype)
+    shape, packing = k.shape, 2 if k.dtype == torch.uint8 else 1
+    return _cached_spec(
+        num_heads=num_heads,
+        num_kv_heads=shape[-2],
+        head_size=shape[-1] * packing,
+        head_size_v=v.shape[-1] * packing,
+        dtype=dtype,
+        kv_dtype=k.dtype,
+        block_size=shape[1] if paged else None,
+        causal=causal,
+        window=window,
+        sinks=sinks,
+        lse=lse,
+    )
+
+
+def _check_kv_rank(names: tuple[str, str], k: Tensor, v: Tensor, paged: bool) -> None:
+    tokens = ("pages", "block size") if paged else ("keys",)
+    check_rank(names[0], k, *tokens, "KV heads", "head size")
+    check_rank(names[1], v, *tokens, "KV heads", "head size")
+
+
+def _check_kv(
+    spec: AttentionSpec,
+    names: tuple[str, str],
+    k: Tensor,
+    v: Tensor,
+    block_scales: tuple[Tensor, Tensor] | None,
+    place: torch.device,
+) -> None:
+    outer = (k.shape[0], spec.block_size) if spec.block_size else (k.shape[0],)
+    outer = (*outer, spec.num_kv_heads)
+    nvfp4 = spec.kv_dtype == torch.uint8
+    packing = 2 if nvfp4 else 1
+    check_tensor(names[0], k, (*outer, spec.head_size // packing), spec.kv_dtype, place)
+    check_tensor(names[1], v, (*outer, spec.head_size_v // packing), spec.kv_dtype, place)
+    if block_scales is None:
+        if nvfp4:
+            raise ValueError(
+                f"{names[0]} is torch.uint8, which means NVFP4 and needs block_scales; "
+                "view an FP8 cache as its float8 dtype"
+            )
+        return
+    if not nvfp4:
+        raise ValueError(f"block_scales go with NVFP4 (torch.uint8), but {names[0]} is {k.dtype}")
+    for side, size in enumerate((spec.head_size, spec.head_size_v)):
+        shape = (*outer, size // NVFP4_BLOCK)
+        check_tensor(f"block_scales[{side}]", block_scales[side], shape, torch.uint8, place)
+
+
+def scale_bytes(block_scales: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor] | None:
+    """Block scales as bytes. vLLM and FlashInfer type them as float8_e4m3fn."""
+    if block_scales is None:
+        return None
+    if len(block_scales) != 2 or not all(isinstance(side, Tensor) for side in block_scales):
+        raise TypeError("block_scales must be a pair of tensors, for keys and for values")
+    k, v = (s.view(torch.uint8) if s.dtype == torch.float8_e4m3fn else s for s in block_scales)
+    return k, v
+
+
+def check_batch(spec: AttentionSpec, batch: Batch) -> None:
+    check_rank("cu_seqlens_q", batch.cu_seqlens_q, "requests + 1")
+    size, place = batch.size, batch.cu_seqlens_q.device
+    if not 0 <= size <= MAX_REQUESTS:
+        raise ValueError(
+            f"cu_seqlens_q has {size + 1} offsets; it must have one more than there are "
+            f"requests, which are at most {MAX_REQUESTS}"
+        )
+    check_tensor("cu_seqlens_q", batch.cu_seqlens_q, (size + 1,), torch.int32, place)
+    check_count("max_seqlen_q", batch.max_seqlen_q, MAX_LENGTH)
+    if spec.block_size is None:
+        if batch.cu_seqlens_k is None or batch.seqused_k is not None:
+            raise ValueError("keys without a block_table need cu_seqlens_k, and no seqused_k")
+        check_tensor("cu_seqlens_k", batch.cu_seqlens_k, (size + 1,), torch.int32, place)
+    else:
+        if batch.seqused_k is None or batch.cu_seqlens_k is not None:
+            raise ValueError("paged keys need seqused_k, and no cu_seqlens_k")
+        check_tensor("seqused_k", batch.seqused_k, (size,), torch.int32, place)
+
+
+def check_workspace(workspace: Tensor, size: int, place: torch.device) -> None:
+    check_rank("workspace", workspace, "bytes")
+    check_tensor("workspace", workspace, (workspace.shape[0],), torch.uint8, place)
+    _check_aligned("workspace", workspace, 0)
+    if workspace.shape[0] < size:
+        raise ValueError(
+            f"workspace has {workspace.shape[0]} bytes, and this step needs {size}; "
+            "size it with workspace_bytes"
+        )
+
+
+def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
+    place, requests = batch.cu_seqlens_q.device, batch.size
+    tokens, heads = call.q.shape[0], spec.num_heads
+    if tokens > MAX_LENGTH:
+        raise ValueError(f"q has {tokens} tokens; at most {MAX_LENGTH} are allowed")
+    check_tensor("q", call.q, (tokens, heads, spec.head_size), spec.dtype, place)
+    check_tensor("out", call.out, (tokens, heads, spec.head_size_v), spec.dtype, place)
+
+    paged, table = spec.block_size is not None, call.block_table
+    if paged != (table is not None):
+        raise ValueError(
+            f"block_table is {'missing' if paged else 'given'}, but block_size is {spec.block_size}"
+        )
+    _check_kv_rank(("k", "v"), call.k, call.v, paged)
+    _check_kv(spec, ("k", "v"), call.k, call.v, call.block_scales, place)
+    if call.k.shape[0] >= 1 << 31:
+        raise ValueError(f"k has {call.k.shape[0]} rows; int32 indices reach fewer than 2^31")
+    if table is not None:
+        check_rank("block_table", table, "requests", "pages per request")
+        rows, columns = table.shape
+        check_tensor("block_table", table, (max(rows, requests), columns), torch.int32, place)
+
+    if not 0 < call.softmax_scale < math.inf:
+        raise ValueError(f"softmax_scale is {call.softmax_scale}; it must be finite and above 0")
+    if not 0 <= call.softcap < math.inf:
+        raise ValueError(f"softcap is {call.softcap}; it must be finite, and 0 (none) or more")
+    if call.sinks is not None:
+        if not spec.sinks:
+            raise ValueError("sinks are given, but the plan's spec has sinks=False")
+        wide = getattr(call.sinks, "dtype", None) == torch.float32
+        check_tensor("sinks", call.sinks, (heads,), torch.float32 if wide else spec.dtype, place)
+    check_factor("alibi_slopes", call.alibi_slopes, (requests, heads), place)
+    per_head = (requests, spec.num_kv_heads)
+    check_factor("q_descale", call.q_descale, per_head, place)
+    check_factor("k_descale", call.k_descale, per_head, place)
+    check_factor("v_descale", call.v_descale, per_head, place)
+
+
+def check_call_alignment(call: Call) -> None:
+    _check_aligned("q", call.q, 0)
+    _check_aligned("out", call.out, 0)
+    _check_aligned("k", call.k, -3)
+    _check_aligned("v", call.v, -3)
+    _check_scale_alignment(call.block_scales)
+
+
+def check_write(write: Write) -> None:
+    check_rank("key", write.key, "tokens", "KV heads", "head size")
+    check_rank("slot_mapping", write.slot_mapping, "tokens")
+    tokens, dtype, place = write.key.shape[0], write.key.dtype, write.key.device
+    if dtype not in QUERY_DTYPES:
+        raise ValueError(f"key is {dtype}; allowed are {QUERY_DTYPES}")
+    names, caches = ("key_cache", "value_cache"), (write.key_cache, write.value_cache)
+    _check_kv_rank(names, *caches, paged=True)
+    heads = write.key_cache.shape[2]
+    spec = spec_of(names, *caches, paged=True, num_heads=heads, dtype=dtype)
+    _check_kv(spec, names, *caches, write.block_scales, place)
+    check_tensor("key", write.key, (tokens, heads, spec.head_size), dtype, place)
+    check_tensor("value", write.value, (tokens, heads, spec.head_size_v), dtype, place)
+    slots = write.slot_mapping.shape[0]
+    if slots > min(tokens, MAX_LENGTH):
+        raise ValueError(
+            f"slot_mapping has {slots} slots; allowed are one for each of key's {tokens} tokens, "
+            f"up to {MAX_LENGTH}"
+        )
+    check_tensor("slot_mapping", write.slot_mapping, (slots,), torch.int64, place)
+    check_factor("k_scale", write.k_scale, (heads,), place)
+    check_factor("v_scale", write.v_scale, (heads,), place)
+
+
+def check_write_alignment(write: Write) -> None:
+    _check_aligned("key", write.key, 0)
+    _check_aligned("value", write.value, 0)
+    _check_aligned("key_cache", write.key_cache, 1)
+    _check_aligned("value_cache", write.value_cache, 1)
+    _check_scale_alignment(write.block_scales)
+
+
+def _check_scale_alignment(block_scales: tuple[Tensor, Tensor] | None) -> None:
+    if block_scales is not None:
+        _check_aligned("block_scales[0]", block_scales[0], -3, _SCALE_ALIGNMENT)
+        _check_aligned("block_scales[1]", block_scales[1], -3, _SCALE_ALIGNMENT)

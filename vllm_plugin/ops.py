@@ -1,0 +1,107 @@
+"""The public functions as `torch.library` ops, which torch.compile keeps whole.
+
+Only a traced call imports this file: an eager one does not pay for the dispatcher.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import cache, flash
+
+
+def _pair(k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    return None if k is None or v is None else (k, v)
+
+
+@torch.library.custom_op("quire::attention", mutates_args=("out",))
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    max_seqlen_q: int,
+    cu_seqlens_q: Tensor,
+    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None,
+    seqused_k: Tensor | None,
+    block_table: Tensor | None,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    s_aux: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    k_block_scales: Tensor | None,
+    v_block_scales: Tensor | None,
+    return_softmax_lse: bool,
+    num_splits: int,
+    validate: bool | None,
+) -> Tensor:
+    """Fills `out`, and returns the LSE, which is empty unless it is asked for."""
+    result = flash.flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        max_seqlen_q,
+        cu_seqlens_q,
+        max_seqlen_k,
+        cu_seqlens_k,
+        seqused_k,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        block_table=block_table,
+        return_softmax_lse=return_softmax_lse,
+        out=out,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        num_splits=num_splits,
+        s_aux=s_aux,
+        block_scales=_pair(k_block_scales, v_block_scales),
+        validate=validate,
+    )
+    return result[1] if return_softmax_lse else q.new_empty(0, dtype=torch.float32)
+
+
+@attention.register_fake
+def _(q: Tensor, *arguments: object) -> Tensor:
+    *_, return_softmax_lse, _num_splits, _validate = arguments
+    shape = (q.shape[1], q.shape[0]) if return_softmax_lse else (0,)
+    return q.new_empty(shape, dtype=torch.float32)
+
+
+@torch.library.custom_op(
+    "quire::write_kv_cache",
+    mutates_args=("key_cache", "value_cache", "k_block_scales", "v_block_scales"),
+)
+def write_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k_block_scales: Tensor | None,
+    v_block_scales: Tensor | None,
+    validate: bool | None,
+) -> None:
+    cache.write_kv_cache(
+        key,
+        value,
+        key_cache,
+        value_cache,
+        slot_mapping,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        block_scales=_pair(k_block_scales, v_block_scales),
+        validate=validate,
+    )

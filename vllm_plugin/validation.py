@@ -1,0 +1,126 @@
+"""Index values, checked on the host. This waits for the device, and raises what its guards would.
+
+The fallback always comes through here, and kernels do in the validating mode.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from . import settings
+from .call import Batch, Call, Write
+from .device import Device
+from .errors import IndexFault
+from .formats import MAX_SCALE_BYTE
+from .spec import MAX_LENGTH, AttentionSpec
+
+KEY_TILE = 2048  # Keys that PyTorch gathers at a time.
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One request whose indices are all in bounds."""
+
+    index: int
+    rows: slice  # Of q.
+    live: range  # The keys that some query sees. It stops at the key length.
+    pages: Tensor | None  # Its row of the block table.
+    offset: int  # Of its first key, without pages.
+
+    def tiles(self) -> list[range]:
+        return [self.live[start : start + KEY_TILE] for start in range(0, len(self.live), KEY_TILE)]
+
+    def gather(self, stored: Tensor, keys: range) -> Tensor:
+        """(keys, KV heads, ...) out of k, v or their scales. Nothing else is read."""
+        if self.pages is None:
+            return stored[self.offset + keys.start : self.offset + keys.stop]
+        positions = torch.arange(keys.start, keys.stop, device=stored.device)
+        return stored[self.pages[positions // stored.shape[1]].long(), positions % stored.shape[1]]
+
+
+def wanted(validate: bool | None, device: Device) -> bool:
+    """Whether to validate. QUIRE_VALIDATE leaves captured calls to the device's guards."""
+    if validate is None:
+        return settings.switch("QUIRE_VALIDATE") and not device.capturing()
+    if validate and device.capturing():
+        raise RuntimeError(
+            "validate=True waits for the GPU, which CUDA graph capture forbids; "
+            "leave it out, and the kernels still guard every index"
+        )
+    return validate
+
+
+def read_requests(spec: AttentionSpec, batch: Batch, call: Call) -> list[Request]:
+    """The requests that have queries. Raises the first fault, in the order of the batch."""
+    starts = _read_offsets("cu_seqlens_q", batch.cu_seqlens_q, call.q.shape[0])
+    table, room = call.block_table, MAX_LENGTH
+    if table is None:
+        assert batch.cu_seqlens_k is not None
+        offsets = _read_offsets("cu_seqlens_k", batch.cu_seqlens_k, call.k.shape[0])
+        lengths = [end - start for start, end in pairwise(offsets)]
+    else:
+        assert batch.seqused_k is not None
+        offsets, lengths = [0] * batch.size, batch.seqused_k.tolist()
+        room = min(room, table.shape[1] * call.k.shape[1])
+
+    requests, left = [], spec.reach[0]
+    for index, ((start, end), length) in enumerate(zip(pairwise(starts), lengths, strict=True)):
+        queries = end - start
+        if queries > batch.max_seqlen_q:
+            raise IndexFault("query_length", index, -1, queries)
+        if not 0 <= length <= room:
+            raise IndexFault("kv_length", index, -1, length)
+        if queries:
+            live = range(max(0, length - queries - left), length)
+            pages = None if table is None else table[index]
+            requests.append(Request(index, slice(start, end), live, pages, offsets[index]))
+    if table is not None and requests:
+        _check_block_ids(requests, table, *call.k.shape[:2])
+    return requests
+
+
+def _read_offsets(kind: str, tensor: Tensor, total: int) -> list[int]:
+    offsets: list[int] = tensor.tolist()
+    if offsets[0] != 0:
+        raise IndexFault(kind, 0, 0, offsets[0])
+    for request, (start, end) in enumerate(pairwise(offsets)):
+        if not start <= end <= total:
+            raise IndexFault(kind, request, request + 1, end)
+    return offsets
+
+
+def _check_block_ids(requests: list[Request], table: Tensor, pages: int, block_size: int) -> None:
+    spans = [(r.index, r.live.start // block_size, -(-r.live.stop // block_size)) for r in requests]
+    width = max(stop for _, _, stop in spans)
+    rows, first, stop = torch.tensor(spans, device=table.device).T
+    ids, columns = table[rows, :width], torch.arange(width, device=table.device)
+    live = (first[:, None] <= columns) & (columns < stop[:, None])
+    if found := _first(live & ((ids < 0) | (ids >= pages))):
+        row, column = found
+        raise IndexFault("block_id", requests[row].index, column, int(ids[row, column]))
+
+
+def check_block_scales(requests: list[Request], call: Call) -> None:
+    """Quire reads any scale byte, but one that its writer never emits is a sign of damage."""
+    if call.block_scales is None:
+        return
+    for request in requests:
+        for keys in request.tiles():
+            sides = [request.gather(side, keys).flatten(1) for side in call.block_scales]
+            scales = torch.cat(sides, dim=1)
+            if found := _first(scales > MAX_SCALE_BYTE):
+                raise IndexFault("block_scale", request.index, keys[found[0]], int(scales[found]))
+
+
+def check_slots(write: Write) -> None:
+    slots, (pages, block_size) = write.slot_mapping, write.key_cache.shape[:2]
+    if found := _first((slots < -1) | (slots >= pages * block_size)):
+        raise IndexFault("slot", -1, found[0], int(slots[found]))
+
+
+def _first(mask: Tensor) -> tuple[int, ...]:
+    """The index of the first true element, or () if there is none."""
+    found = mask.nonzero()
+    return tuple(found[0].tolist()) if len(found) else ()
