@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python
+HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
+BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
+CXX_SOURCES = $(shell find csrc tests/simulator -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
+
+# vLLM and FlashInfer look for ninja on PATH.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help demo test lint format kernels
+help:
+	@echo "make demo     set up .venv and generate text through vLLM; with a GPU, build the kernels first"
+	@echo "make test     set up .venv and run the tests (PYTEST_ARGS is passed on)"
+	@echo "make lint     check style and types"
+	@echo "make format   format Python and C++"
+	@echo "make kernels  build the kernels in place; see docs/kernel-configs.md"
+
+demo: .venv/demo.stamp
+	@if $(HAS_GPU); then $(BUILD); fi
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev.stamp
+	@if $(HAS_GPU); then \
+	  VLLM_CHUNK_PREFILL_CONFIG=tests/configs/prefill.conf \
+	  VLLM_PAGED_DECODE_CONFIG=tests/configs/decode.conf \
+	  QUIRE_DTYPES="$$(cat tests/configs/dtypes.txt)" $(BUILD); \
+	fi
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/dev.stamp
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+kernels: .venv/demo.stamp
+	$(BUILD)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt uv
+
+# The editable install declares the entry points. Kernels are a step of their own, which shows progress.
+.venv/%.stamp: $(wildcard requirements/*.txt) pyproject.toml setup.py | $(BIN)/uv
+	$(INSTALL) --requirement requirements/$*.txt
+	QUIRE_NO_KERNELS=1 $(INSTALL) --no-deps --no-build-isolation --editable .
+	touch $@
