@@ -43,7 +43,8 @@ def parse_architectures(text: str) -> list[Architecture]:
     return sorted(Architecture(*item) for item in wants_ptx.items())
 
 
-def _visible_gpus() -> str:
+def visible_gpus() -> str:
+    """The compute capabilities that the driver reports, one a line."""
     if shutil.which("nvidia-smi") is None:
         return ""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
@@ -53,7 +54,7 @@ def _visible_gpus() -> str:
 
 def target_architectures() -> list[Architecture]:
     """TORCH_CUDA_ARCH_LIST, or this machine's GPUs, or A100 and H100; less those before 8.0."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or _visible_gpus()
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or visible_gpus()
     wanted = parse_architectures(listed) or parse_architectures("8.0 9.0")
     if too_old := [str(each) for each in wanted if each.number < 80]:
         logger.warning("warning: the kernels need 8.0 or newer; skipping %s", " ".join(too_old))
