@@ -137,7 +137,7 @@ def run_attention(
         call.k_descale = call.v_descale = None
 
     if validation.wanted(validate, device):
-        validation.check_block_scales(validation.read_requests(spec, batch, call), call)
+        _validate(plan, call)
     if plan.launcher.gap:
         device.allow_fallback(plan.launcher.gap)
         fallback.attend(spec, batch, call, validation.read_requests(spec, batch, call))
@@ -150,10 +150,18 @@ def run_attention(
     return out, call.lse
 
 
+def _validate(plan: Plan, call: Call) -> None:
+    try:
+        validation.check_block_scales(validation.read_requests(plan.spec, plan.batch, call), call)
+    finally:
+        # The plan kernel has run by now. If it met the same fault, report that only once.
+        plan.device.raise_fault()
+
+
 def _attend_to_nothing(plan: Plan, call: Call) -> None:
     """Answer a call with an empty tensor, which has no address to give a kernel."""
     if plan.batch.size and not plan.device.capturing():
-        validation.read_requests(plan.spec, plan.batch, call)  # No guard will see the lengths.
+        _validate(plan, call)  # No guard will see the lengths.
     call.out.zero_()
     if call.lse is not None:
         call.lse.fill_(-math.inf)

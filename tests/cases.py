@@ -1,0 +1,307 @@
+"""Builds a layer's tensors so that any stray read shows, and checks a result against the oracle.
+
+Unused memory holds NaN, unused table entries a huge id, and pages are shuffled. The oracle
+is given each request's keys directly, so it shares no addressing with the code under test.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import torch
+
+from tests import oracle
+from vllm_plugin import (
+    AttentionSpec,
+    flash_attn_varlen_func,
+    nvfp4_views,
+    plan_attention,
+    run_attention,
+    workspace_bytes,
+)
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2, NVFP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8
+QUANTISED = (E4M3, E5M2, NVFP4)
+CANARY = 0xA5
+
+
+def constant(value):
+    return lambda *shape: torch.full(shape, float(value))
+
+
+def one_hot(keys, heads, size):
+    """With Q = 0, these values make the output a histogram of the visible keys."""
+    return torch.eye(size)[torch.arange(keys) % size, None].expand(keys, heads, size)
+
+
+def label(value):
+    """A short test id."""
+    if isinstance(value, dict):
+        return ",".join(f"{name}={label(each)}" for name, each in value.items()) or "plain"
+    return str(value).removeprefix("torch.").replace(" ", "")
+
+
+@dataclass(frozen=True)
+class Case:
+    requests: list  # Of (queries, keys).
+    heads: tuple = (8, 2)
+    head_size: int = 128
+    head_size_v: int | None = None
+    dtype: torch.dtype = BF16
+    kv: torch.dtype | None = None
+    block_size: int | None = 16
+    causal: bool = True
+    window: tuple = (-1, -1)
+    scale: float | None = None
+    softcap: float = 0.0
+    alibi: str | None = None  # Slopes per "head" or per "request".
+    sinks: bool | float = False  # True draws them.
+    lse: bool = False
+    descales: str | None = None  # Per "tensor", "head" or "request".
+    q_dtype: torch.dtype | None = None
+    layout: str = "token"  # Of a page: "token"-major, "head"-major, or K and V "fused" in a row.
+    garbage: float = math.nan
+    unused_id: int = 2147480000
+    spare_columns: int = 2
+    padding: int = 0  # Rows of q past the last request.
+    num_splits: int = 0
+    sm_margin: int = 0
+    q: Callable | None = None  # These make values from a shape; by default they are normal.
+    k: Callable | None = None
+    v: Callable | None = None
+    seed: int = 0
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    @property
+    def spec(self):
+        return AttentionSpec(
+            num_heads=self.heads[0],
+            num_kv_heads=self.heads[1],
+            head_size=self.head_size,
+            head_size_v=self.head_size_v or self.head_size,
+            dtype=self.dtype,
+            kv_dtype=self.kv or self.dtype,
+            block_size=self.block_size,
+            causal=self.causal,
+            window=self.window,
+            sinks=self.sinks is not False,
+            lse=self.lse,
+        )
+
+    def check(self, tier):
+        """Run on `tier`, compare with the oracle, and return the output."""
+        layer = Layer(self, tier.place)
+        out, lse = layer.run(tier)
+        layer.assert_right(out, lse)
+        return out
+
+
+class Layer:
+    """A case's tensors. `lengths` and `tensors` are the arguments of planning and of running."""
+
+    def __init__(self, case, place):
+        self.case, self.spec, self.place = case, case.spec, place
+        self._random = torch.Generator().manual_seed(case.seed)
+        queries, keys = ([request[side] for request in case.requests] for side in (0, 1))
+        self.starts, self.key_starts = [0, *accumulate(queries)], [0, *accumulate(keys)]
+        self.lengths = {"cu_seqlens_q": self._int32(self.starts)}
+        self.lengths["max_seqlen_q"] = max(queries, default=0)
+        self.tensors = {"softmax_scale": case.scale, "softcap": case.softcap}
+        if case.block_size:
+            self.lengths["seqused_k"] = self._int32(keys)
+        else:
+            self.lengths["cu_seqlens_k"] = self._int32(self.key_starts)
+
+        q = self._values(case.q, sum(queries), case.heads[0], case.head_size)
+        q = torch.cat([q, torch.full((case.padding, *q.shape[1:]), case.garbage)])
+        self.tensors["q"] = q.to(case.q_dtype or case.dtype).to(place)
+        self._store_keys_and_values(keys)
+        self._draw_factors()
+
+    def _int32(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.place)
+
+    def _values(self, make, *shape):
+        return make(*shape) if make else torch.randn(shape, generator=self._random)
+
+    def _store_keys_and_values(self, keys):
+        case, spec = self.case, self.spec
+        parts, self.exact = [], []
+        for make, size in ((case.k, spec.head_size), (case.v, spec.head_size_v)):
+            each = [self._values(make, count, spec.num_kv_heads, size) for count in keys]
+            x = torch.cat([torch.empty(0, spec.num_kv_heads, size), *each])
+            parts.append(oracle.plain_nvfp4(x) if case.kv == NVFP4 else (x.to(spec.kv_dtype),))
+            exact = oracle.nvfp4_values(*parts[-1]) if case.kv == NVFP4 else parts[-1][0].double()
+            self.exact.append(exact.to(self.place))
+
+        live, slots, shape = self._place_keys()
+        pools = [
+            self._pools(shape, k_part, v_part, live, slots)
+            for k_part, v_part in zip(*parts, strict=True)
+        ]
+        self.tensors["k"], self.tensors["v"] = pools[0]
+        if case.kv == NVFP4:
+            self.tensors["block_scales"] = pools[1]
+
+    def _place_keys(self):
+        """Which keys some query sees, the slot of each, and the pool's (pages, block size)."""
+        case, left = self.case, self.case.window[0]
+        spans = [
+            torch.arange(keys if not queries else max(0, keys - queries - left) * (left >= 0), keys)
+            for queries, keys in case.requests
+        ]
+        none = torch.arange(0)
+        live = torch.cat([none, *(s + at for s, at in zip(spans, self.key_starts, strict=False))])
+        if not case.block_size:
+            return live, live, (self.key_starts[-1] + 3,)
+        size = case.block_size
+        width = -(-max((keys for _, keys in case.requests), default=0) // size) + case.spare_columns
+        used = torch.zeros(len(spans), width, dtype=torch.bool)
+        for row, span in zip(used, spans, strict=True):
+            row[span // size] = True
+        table = torch.full(used.shape, case.unused_id)
+        pages = int(used.sum()) + 2  # Page 0 is the null block, and one more stays unused.
+        table[used] = 1 + torch.randperm(pages - 1, generator=self._random)[:-1]
+        self.tensors["block_table"] = table.int().to(self.place)
+        slots = [
+            row[span // size] * size + span % size for row, span in zip(table, spans, strict=True)
+        ]
+        return live, torch.cat([none, *slots]), (pages, size)
+
+    def _pools(self, shape, k, v, live, slots):
+        """K's and V's pools, full of garbage but for the live keys."""
+        case, heads, widths = self.case, k.shape[1], (k.shape[2], v.shape[2])
+
+        def pool(width):
+            garbage = 0xFF * (case.garbage != 0) if case.kv == NVFP4 else case.garbage
+            whole = torch.tensor(garbage).to(k.dtype).to(self.place).expand(*shape, heads, width)
+            if case.layout == "head":
+                return whole.transpose(-2, -3).contiguous().transpose(-2, -3)
+            return whole.contiguous()
+
+        fused = case.layout == "fused"
+        pools = pool(sum(widths)).split(widths, -1) if fused else tuple(map(pool, widths))
+        where = (slots // shape[1], slots % shape[1]) if case.block_size else (slots,)
+        for stored, values in zip(pools, (k, v), strict=True):
+            stored.view(torch.uint8)[where] = values.view(torch.uint8)[live].to(self.place)
+        return pools
+
+    def _draw_factors(self):
+        case, requests, (heads, kv_heads) = self.case, len(self.case.requests), self.case.heads
+
+        def draw(low, high, *shape):
+            return (low + (high - low) * torch.rand(shape, generator=self._random)).to(self.place)
+
+        if case.alibi:
+            shape = (heads,) if case.alibi == "head" else (requests, heads)
+            self.tensors["alibi_slopes"] = draw(0.005, 0.3, *shape)
+        if case.sinks is not False:
+            sinks = draw(-2, 5, heads)
+            self.tensors["sinks"] = sinks if case.sinks is True else sinks.fill_(case.sinks)
+        if case.descales:
+            shape = {"tensor": (), "head": (kv_heads,), "request": (requests, kv_heads)}
+            for name, value in (("q_descale", 2.0), ("k_descale", 0.25), ("v_descale", 0.5)):
+                spread = 0 if case.descales == "tensor" else 0.5
+                self.tensors[name] = value * draw(1 - spread, 1 + spread, *shape[case.descales])
+
+    def plan(self, workspace=None):
+        options = {"num_splits": self.case.num_splits, "sm_margin": self.case.sm_margin}
+        return plan_attention(self.spec, **self.lengths, **options, workspace=workspace)
+
+    def run(self, tier, **changes):
+        """Plan and run, with NaN in the output and workspace and a canary after each."""
+        spec, tensors = self.spec, self.tensors | changes
+        size = workspace_bytes(spec, len(self.case.requests), self.place)
+        workspace = torch.full((size + 256,), 0xFF, dtype=torch.uint8, device=self.place)
+        workspace[size:] = CANARY
+        shape = (len(tensors["q"]) + 2, spec.num_heads, spec.head_size_v)
+        room = torch.full(shape, math.nan, dtype=spec.dtype, device=self.place)
+        plan = self.plan(workspace[:size])
+        with tier.serving():
+            result = run_attention(plan, **({"out": room[1:-1]} | tensors))
+        assert (workspace[size:] == CANARY).all(), "written past the workspace"
+        assert room[[0, -1]].isnan().all(), "written outside the output"
+        return result
+
+    def flash_arguments(self):
+        """The same call, for flash_attn_varlen_func."""
+        case, arguments = self.case, self.lengths | self.tensors
+        arguments["s_aux"] = arguments.pop("sinks", None)
+        return arguments | {
+            "max_seqlen_k": max((keys for _, keys in case.requests), default=0),
+            "causal": case.causal,
+            "window_size": list(case.window),
+            "return_softmax_lse": case.lse,
+            "num_splits": case.num_splits,
+        }
+
+    def expected(self):
+        """The oracle's output (tokens, heads, size), LSE (heads, tokens) and spread."""
+        case, spec, tensors = self.case, self.spec, self.tensors
+        q, requests = tensors["q"].double(), len(case.requests)
+        out = q.new_zeros(spec.num_heads, len(q), spec.head_size_v)
+        lse, spread = q.new_full(out.shape[:2], -math.inf), q.new_zeros(out.shape[:2])
+
+        def factor(name, request, count, applies=True):
+            if name not in tensors or not applies:
+                return q.new_ones(count, 1)
+            return tensors[name].double().expand(requests, count)[request, :, None]
+
+        for index in range(requests):
+            rows, keys = slice(*self.starts[index : index + 2]), self.key_starts[index : index + 2]
+            q_descale = factor("q_descale", index, spec.num_kv_heads, case.q_dtype in QUANTISED)
+            k, v = (
+                exact[slice(*keys)] * factor(name, index, spec.num_kv_heads, case.kv in QUANTISED)
+                for exact, name in zip(self.exact, ("k_descale", "v_descale"), strict=True)
+            )
+            out[:, rows], lse[:, rows], spread[:, rows] = oracle.attention(
+                q[rows] * q_descale.repeat_interleave(spec.group, 0),
+                k,
+                v,
+                scale=case.scale or 1 / math.sqrt(case.head_size),
+                causal=case.causal,
+                window=case.window,
+                softcap=case.softcap,
+                slopes=factor("alibi_slopes", index, spec.num_heads) if case.alibi else None,
+                sinks=tensors["sinks"].tolist() if "sinks" in tensors else None,
+            )
+        return out.transpose(0, 1), lse, spread.T
+
+    def assert_right(self, out, lse=None):
+        expected, expected_lse, spread = self.expected()
+        assert out.dtype == self.case.dtype
+        oracle.assert_rows_close(out, expected, spread)
+        assert (lse is not None) == self.case.lse
+        if lse is not None:
+            oracle.assert_lse_close(lse, expected_lse)
+
+
+def empty_cache(kv, pages, heads, head_size, place, block_size=16):
+    """(k, v, block scales) in vLLM's layout, with 0x55 in every byte."""
+    width = head_size * 9 // 16 if kv == NVFP4 else head_size * kv.itemsize
+    pool = torch.full((pages, block_size, 2 * heads, width), 0x55, dtype=torch.uint8, device=place)
+    if kv == NVFP4:
+        return nvfp4_views(pool.transpose(1, 2))
+    return *pool.view(kv).view(pages, block_size, heads, -1).split(head_size, -1), None
+
+
+def read_back(tier, k, v, queries, **arguments):
+    """Each token's own V, through a window of one key, by requests of `queries` tokens."""
+    pages, block_size, heads, _ = k.shape
+    tokens, size = pages * block_size, v.shape[-1] * (2 if v.dtype == NVFP4 else 1)
+    starts = torch.arange(0, tokens + 1, queries, dtype=torch.int32, device=tier.place)
+    table = torch.arange(pages, dtype=torch.int32, device=tier.place).repeat(len(starts) - 1, 1)
+    q = torch.zeros(tokens, heads, size, dtype=BF16, device=tier.place)
+    with tier.serving():
+        return flash_attn_varlen_func(
+            *(q, k, v, queries, starts, tokens),
+            seqused_k=starts[1:],
+            block_table=table,
+            causal=True,
+            window_size=(0, 0),
+            **arguments,
+        )

@@ -1,0 +1,169 @@
+"""Shapes and features against the oracle, the same on every tier."""
+
+import math
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.cases import BF16, FP16, FP32, Case, Layer, label
+from vllm_plugin import merge_attn_states
+
+MIXED = [(1, 1328), (5, 18), (129, 463)]
+DECODES = [(1, 523), (1, 37), (1, 2011)]
+# One of each: decode, speculative decode, a chunk over a context, a whole prompt, an empty one.
+EVERY_KIND = [(1, 300), (3, 141), (37, 200), (0, 0), (70, 70), (1, 1)]
+
+
+@pytest.mark.parametrize("requests", [MIXED, DECODES], ids=["mixed", "decodes"])
+@pytest.mark.parametrize("block_size", [16, 32, 64, 512])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_varlen_shapes(tier, requests, block_size, dtype, head_size):
+    heads = tier.size((32, 8), (4, 2))
+    Case(requests, heads, head_size, dtype=dtype, block_size=block_size).check(tier)
+
+
+@pytest.mark.parametrize("requests", [MIXED, DECODES], ids=["mixed", "decodes"])
+@pytest.mark.parametrize("heads", [(1, 1), (4, 4), (8, 2), (16, 2), (9, 3)], ids=label)
+def test_head_counts(tier, requests, heads):
+    Case(requests, heads, head_size=64, block_size=64).check(tier)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
+def test_keys_without_pages(tier, causal, dtype):
+    case = Case([(1, 150), (5, 18), (129, 263)], (4, 2), dtype=dtype, block_size=None)
+    case.but(causal=causal, lse=True).check(tier)
+
+
+FEATURES = [
+    {},
+    {"causal": False},
+    {"window": (0, -1)},
+    {"window": (45, -1)},
+    {"window": (45, 9)},
+    {"causal": False, "window": (20, 7)},
+    {"causal": False, "window": (-1, 3)},
+    {"causal": False, "window": (33, -1)},
+    {"causal": False, "window": (-1, 0)},
+    {"window": (2**31 - 1, -1)},
+    {"sinks": True},
+    {"sinks": -math.inf},
+    {"softcap": 1.5},
+    {"alibi": "head"},
+    {"alibi": "request", "causal": False},
+    {"scale": 0.31},
+    {"padding": 5, "sinks": True},
+    {"window": (70, -1), "sinks": True, "softcap": 4.0, "alibi": "head", "num_splits": 3},
+]
+
+
+@pytest.mark.parametrize("block_size", [16, 64, None])
+@pytest.mark.parametrize("features", FEATURES, ids=label)
+def test_features(tier, features, block_size):
+    Case(EVERY_KIND, (4, 2), block_size=block_size, lse=True, **features).check(tier)
+
+
+@pytest.mark.parametrize("features", FEATURES, ids=label)
+def test_features_in_a_step_of_decodes(tier, features):
+    Case([(1, 700), (1, 46), (0, 9), (1, 1)], lse=True, **features).check(tier)
+
+
+@pytest.mark.parametrize("features", FEATURES, ids=label)
+def test_float32(torch_tier, features):
+    Case([*EVERY_KIND, (700, 4500)], (4, 2), 32, dtype=FP32, lse=True, **features).check(torch_tier)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [(size, size) for size in (8, 40, 64, 80, 96, 120, 192, 256, 320, 512)]
+    + [(192, 128), (64, 128)],
+    ids=label,
+)
+def test_head_sizes(tier, sizes):
+    Case([(1, 200), (2, 77), (67, 130)], (4, 2), *sizes, block_size=64, lse=True).check(tier)
+
+
+@pytest.mark.parametrize("block_size", [48, 80, 528, 1056])
+def test_odd_block_sizes_of_hybrid_models(tier, block_size):
+    Case([(1, 1200), (40, 1100)], (4, 2), 64, block_size=block_size).check(tier)
+
+
+@pytest.mark.parametrize("layout", ["token", "head", "fused"])
+@pytest.mark.parametrize("block_size", [16, 64, None])
+def test_cache_layouts(tier, layout, block_size):
+    Case([(1, 200), (40, 150)], (4, 2), block_size=block_size, layout=layout).check(tier)
+
+
+@pytest.mark.parametrize("block_size", [16, None])
+@pytest.mark.parametrize("features", [{}, {"causal": False}, {"sinks": True}], ids=label)
+def test_more_queries_than_keys(tier, features, block_size):
+    """Cross attention, and causal rows that see nothing."""
+    case = Case([(5, 2), (2, 1), (150, 9), (3, 0), (40, 0)], (4, 2), block_size=block_size)
+    case.but(lse=True, **features).check(tier)
+
+
+@pytest.mark.parametrize("queries", [[2] * 3, [8] * 3, [16] * 3, [1, 16, 7], [17, 1, 4]], ids=label)
+@pytest.mark.parametrize("heads", [(2, 2), (8, 2)], ids=label)
+def test_speculative_decode(tier, queries, heads):
+    Case(list(zip(queries, (600, 64, 131), strict=True)), heads, block_size=64).check(tier)
+
+
+def test_scores_far_from_zero(tier):
+    """Scores run over hundreds and rise with the key, so every tile moves the maximum."""
+
+    def rising(keys, heads, size):
+        return torch.linspace(-20, 20, keys)[:, None, None] + torch.randn(keys, heads, size)
+
+    torch.manual_seed(0)
+    case = Case([(1, 900), (33, 400)], (4, 2), q=torch.rand, k=rising, lse=True)
+    case.check(tier)
+
+
+def test_sinks_in_the_dtype_of_the_queries(tier):
+    layer = Layer(Case([(1, 90), (20, 20)], sinks=True, lse=True), tier.place)
+    layer.tensors["sinks"] = layer.tensors["sinks"].to(BF16)
+    layer.assert_right(*layer.run(tier))
+
+
+@pytest.mark.parametrize("num_splits", [0, 1, 2, 7, 10_000])
+def test_splits_are_right_and_repeatable(tier, num_splits):
+    case = Case([(1, 1500), (1, 3), (20, 900)], (4, 1), num_splits=num_splits, lse=True)
+    oracle.assert_same_bits(case.check(tier), case.check(tier))
+
+
+@pytest.mark.sm_count(24)
+@pytest.mark.parametrize("budget", [20, 1])
+@pytest.mark.parametrize("length", [256, 257, 320, 729, 33001])
+def test_kv_heads_outnumber_the_sms(tier, budget, length):
+    if length > 1000:
+        length = tier.size(length, 1501)
+    margin = max(0, tier.device.sm_count - budget)
+    Case([(1, length)], (32, 32), 256, softcap=1.0, sm_margin=margin).check(tier)
+
+
+def test_a_margin_of_every_sm_still_leaves_one(tier):
+    Case([(1, 400), (30, 90)], (4, 2), sm_margin=10_000).check(tier)
+
+
+def test_one_long_request_among_short_ones(tier):
+    requests = [(1, 20)] * 9 + [(1, tier.size(1 << 20, 9000))] + [(1, 33)] * 9
+    Case(requests, (4, 1), 64, block_size=64).check(tier)
+
+
+def test_a_thousand_requests(tier):
+    Case([(1, 1 + index % 19) for index in range(1024)], (2, 1), 64).check(tier)
+
+
+def test_merged_halves_equal_the_whole(tier):
+    """As cascade attention does it: a shared prefix without a mask, then the causal rest."""
+    whole = Layer(Case([(9, 200)], (4, 2), lse=True, sinks=True), tier.place)
+    halves = []
+    for causal, keys, pages in ((False, 128, slice(8)), (True, 72, slice(8, None))):
+        half = Layer(whole.case.but(causal=causal, requests=[(9, keys)]), tier.place)
+        half.tensors = whole.tensors | {"block_table": whole.tensors["block_table"][:, pages]}
+        halves += half.run(tier, **({} if causal else {"sinks": None}))
+    out, lse = torch.empty_like(halves[0]), torch.empty_like(halves[1])
+    merge_attn_states(out, *halves, lse)
+    whole.assert_right(out, lse)

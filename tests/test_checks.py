@@ -1,0 +1,172 @@
+"""Arguments that the host refuses, with a message that names them, before anything is written."""
+
+import math
+
+import pytest
+import torch
+
+from tests.cases import BF16, E4M3, FP16, NVFP4, Case, Layer, empty_cache
+from vllm_plugin import (
+    flash_attn_varlen_func,
+    nvfp4_views,
+    run_attention,
+    workspace_bytes,
+    write_kv_cache,
+)
+
+CASE = Case([(1, 40), (20, 50)], (4, 2), alibi="head", sinks=True, descales="head")
+
+
+def every_other(tensor):
+    return tensor.repeat_interleave(2, -1)[..., ::2]
+
+
+def shifted(tensor):
+    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
+
+
+def padded_rows(tensor):
+    return torch.cat([tensor, tensor[..., :1]], -1)[..., :-1]
+
+
+def to(target):
+    return lambda tensor: tensor.to(target)
+
+
+def given(value):
+    return lambda _: value
+
+
+def spoiled(arguments, name, spoil):
+    return arguments | {name: spoil(arguments.get(name))}
+
+
+def refusals(*rows):
+    return pytest.mark.parametrize(("name", "spoil", "message"), rows, ids=[r[2] for r in rows])
+
+
+@refusals(
+    ("q", lambda q: q[0], r"q has shape \(4, 128\); it must be \(tokens, heads, head size\)"),
+    ("q", lambda q: q[:, :3], "3 query heads over 2 KV heads"),
+    ("q", lambda q: q[..., :64], r"q has shape \(21, 4, 64\); it must be \(21, 4, 128\)"),
+    ("q", to(torch.float64), "q is torch.float64; allowed are"),
+    ("q", to("meta"), "q is on meta"),
+    ("q", every_other, "q has strides .* the last must be 1"),
+    ("q", lambda q: q[:1].expand(2**24 + 1, -1, -1), "q has 16777217 tokens; at most 16777216"),
+    ("k", to(FP16), "k is torch.float16; allowed are torch.bfloat16"),
+    ("k", to(torch.float8_e4m3fnuz), "k is torch.float8_e4m3fnuz: the fnuz formats"),
+    ("k", lambda k: k[:, :8], "block_size is 8; it must be a multiple of 16"),
+    ("k", lambda k: k[..., :100], "head_size is 100"),
+    ("k", lambda k: k[0], r"k has shape .* \(pages, block size, KV heads, head size\)"),
+    ("v", lambda v: v[1:], "v has shape"),
+    ("v", to(E4M3), "v is torch.float8_e4m3fn; it must be torch.bfloat16"),
+    ("v", given(None), "v is a NoneType; it must be a tensor"),
+    ("out", lambda out: out[1:], "out has shape"),
+    ("out", to(FP16), "out is torch.float16"),
+    ("cu_seqlens_q", to(torch.int64), "cu_seqlens_q is torch.int64; it must be torch.int32"),
+    ("cu_seqlens_q", every_other, "cu_seqlens_q has strides"),
+    ("cu_seqlens_q", lambda cu: cu[:0], "cu_seqlens_q has 0 offsets"),
+    ("cu_seqlens_q", lambda cu: cu.new_zeros(2**20 + 2), "at most 1048576"),
+    ("cu_seqlens_q", given([0, 1, 21]), "cu_seqlens_q is a list; it must be a tensor"),
+    ("seqused_k", lambda lengths: lengths[:1], r"seqused_k has shape \(1,\); it must be \(2,\)"),
+    ("seqused_k", given(None), "paged keys need seqused_k"),
+    ("cu_seqlens_k", given(torch.zeros(3)), "and no cu_seqlens_k"),
+    ("block_table", to(torch.int64), "block_table is torch.int64"),
+    ("block_table", lambda table: table[:1], "block_table has shape"),
+    ("block_table", every_other, "block_table has strides"),
+    ("block_scales", given((torch.zeros(1),) * 2), "block_scales go with NVFP4"),
+    ("max_seqlen_q", given(-1), "max_seqlen_q is -1"),
+    ("max_seqlen_q", given(torch.tensor(20)), "max_seqlen_q is a Tensor; it must be an int"),
+    ("max_seqlen_k", given(2**24 + 1), "max_seqlen_k is 16777217; it must be from 0 to 16777216"),
+    ("num_splits", given(-1), "num_splits is -1"),
+    ("softmax_scale", given(math.nan), "softmax_scale is nan"),
+    ("softcap", given(-1.0), "softcap is -1.0"),
+    ("window_size", given([4]), r"window_size is \[4\]"),
+    ("window_size", given([-2, 0]), r"window is \(-2, 0\)"),
+    ("alibi_slopes", lambda slopes: slopes[:3], r"alibi_slopes .* must broadcast to \(2, 4\)"),
+    ("alibi_slopes", to(BF16), "alibi_slopes is torch.bfloat16; it must be torch.float32"),
+    ("s_aux", lambda sinks: sinks[:2], "sinks has shape"),
+    ("k_descale", given(0.5), "k_descale is a float; it must be a tensor"),
+    ("fa_version", given(1), "fa_version is 1"),
+)
+def test_attention_refuses(tier, name, spoil, message):
+    arguments = Layer(CASE, tier.place).flash_arguments()
+    out = arguments["out"] = torch.full_like(arguments["q"], math.nan)
+    with pytest.raises((ValueError, TypeError), match=message):
+        flash_attn_varlen_func(**spoiled(arguments, name, spoil))
+    assert out.isnan().all()
+
+
+@refusals(
+    ("q", shifted, "q starts 2 bytes past a multiple of 16"),
+    ("out", shifted, "out starts 2 bytes"),
+    ("k", padded_rows, r"k has strides .* multiples of 8 \(16 bytes\)"),
+    ("v", lambda v: v[:1].expand_as(v), "v has strides .* positive multiples"),
+)
+def test_kernels_refuse_what_they_cannot_load(kernel_tier, name, spoil, message):
+    arguments = Layer(CASE, kernel_tier.place).flash_arguments()
+    arguments["out"] = torch.empty_like(arguments["q"])
+    with pytest.raises(ValueError, match=message):
+        flash_attn_varlen_func(**spoiled(arguments, name, spoil))
+
+
+@refusals(
+    ("block_scales", given(None), "means NVFP4 and needs block_scales"),
+    ("block_scales", lambda pair: pair[0], "block_scales must be a pair"),
+    ("block_scales", lambda pair: (pair[0], pair[1][..., :4]), r"block_scales\[1\] has shape"),
+    ("block_scales", lambda pair: [s.view(torch.float8_e4m3fnuz) for s in pair], "e4m3fnuz"),
+)
+def test_nvfp4_refuses(tier, name, spoil, message):
+    arguments = Layer(CASE.but(kv=NVFP4), tier.place).flash_arguments()
+    with pytest.raises((ValueError, TypeError), match=message):
+        flash_attn_varlen_func(**spoiled(arguments, name, spoil))
+
+
+@refusals(
+    ("key", lambda key: key[:, :1], r"key has shape \(3, 1, 128\); it must be \(3, 2, 128\)"),
+    ("key", to(E4M3), "key is torch.float8_e4m3fn; allowed are"),
+    ("value", to(FP16), "value is torch.float16"),
+    ("key_cache", to(torch.float8_e5m2fnuz), "key_cache is torch.float8_e5m2fnuz: the fnuz"),
+    ("value_cache", lambda cache: cache[:1], "value_cache has shape"),
+    ("slot_mapping", to(torch.int32), "slot_mapping is torch.int32; it must be torch.int64"),
+    ("slot_mapping", lambda slots: slots.repeat(2), "slot_mapping has 6 slots"),
+    ("k_scale", lambda scale: scale.repeat(3), r"k_scale .* must broadcast to \(2,\)"),
+)
+def test_the_writer_refuses(tier, name, spoil, message):
+    k, v, _ = empty_cache(E4M3, 2, 2, 128, tier.place)
+    x = torch.ones(3, 2, 128, dtype=BF16, device=tier.place)
+    arguments = {"key": x, "value": x, "key_cache": k, "value_cache": v}
+    arguments["slot_mapping"] = torch.arange(3, device=tier.place)
+    arguments["k_scale"] = torch.ones(1, device=tier.place)
+    with pytest.raises(ValueError, match=message):
+        write_kv_cache(**spoiled(arguments, name, spoil))
+    assert (k.view(torch.uint8) == 0x55).all()
+
+
+def test_a_call_must_fit_its_plan(tier):
+    layer = Layer(CASE.but(sinks=False), tier.place)
+    plan = layer.plan()
+    for changes, message in (
+        ({"sinks": torch.zeros(4, device=tier.place)}, "the plan's spec has sinks=False"),
+        ({"block_table": None}, "block_table is missing"),
+        ({"k": layer.tensors["k"].repeat(1, 2, 1, 1)}, "k has shape"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            run_attention(plan, **layer.tensors | changes)
+
+
+def test_a_small_or_misaligned_workspace_is_refused(kernel_tier):
+    layer = Layer(CASE, kernel_tier.place)
+    size = workspace_bytes(layer.spec, 2, kernel_tier.place)
+    workspace = torch.empty(size + 1, dtype=torch.uint8, device=kernel_tier.place)
+    with pytest.raises(ValueError, match="workspace has 16 bytes"):
+        layer.plan(workspace[:16])
+    with pytest.raises(ValueError, match="workspace starts 1 bytes"):
+        layer.plan(workspace[1:])
+
+
+def test_nvfp4_views_refuse_other_caches():
+    cache = torch.zeros(2, 4, 16, 72, dtype=torch.uint8)
+    for other in (cache.char(), cache[:, :3], cache[..., :64], cache[:, :, ::2]):
+        with pytest.raises(ValueError, match="kv_cache"):
+            nvfp4_views(other)

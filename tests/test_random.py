@@ -1,0 +1,79 @@
+"""Seeded random shapes, strides and features against the oracle. `--cases` sets how many."""
+
+import math
+
+import pytest
+from hypothesis import HealthCheck, assume, given, seed, settings
+from hypothesis import strategies as st
+
+from tests.cases import BF16, E4M3, FP16, FP32, NVFP4, QUANTISED, Case
+
+
+@st.composite
+def cases(draw, tier):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    def near_a_tile_edge(limit):
+        edges = st.builds(lambda n, d: 16 * n + d, st.integers(1, limit // 16), st.integers(-1, 1))
+        return st.integers(0, limit) | edges
+
+    kv = one_of(None, None, *QUANTISED)
+    step = {None: 8, NVFP4: 64}.get(kv, 16)
+    sizes = st.sampled_from([128, 64, 256]) | st.integers(1, 512 // step).map(lambda n: n * step)
+    kv_heads, head_size = draw(st.integers(1, tier.size(8, 3))), draw(sizes)
+    side = st.just(-1) | near_a_tile_edge(200)
+    layer = Case(
+        [],
+        heads=(kv_heads * one_of(1, 2, 3, 4, 7, 8, tier.size(71, 9)), kv_heads),
+        head_size=head_size,
+        head_size_v=draw(st.none() | st.none() | sizes),
+        dtype=one_of(BF16, BF16, FP16, *(() if tier.kernels else (FP32,))),
+        kv=kv,
+        block_size=one_of(16, 64, 32, 48, 128, 528, None),
+        causal=one_of(True, True, False),
+        window=(draw(side), draw(side)),
+        sinks=draw(st.booleans()),
+        lse=draw(st.booleans()),
+    )
+    most_queries = one_of(1, 4, 16, tier.size(600, 140))
+    # Before the other draws, so that a layer which the build does not cover costs little.
+    assume(not tier.kernels or not tier.device.select(layer.spec, most_queries).gap)
+
+    queries = st.integers(0, most_queries)
+    requests = st.tuples(queries, near_a_tile_edge(tier.size(6000, 400)))
+    requests = draw(st.lists(requests, min_size=1, max_size=tier.size(12, 4)))
+    longest = max(queries for queries, _ in requests)
+    assume(longest and not (tier.kernels and tier.device.select(layer.spec, longest).gap))
+    return layer.but(
+        requests=requests,
+        scale=one_of(None, 0.05),
+        softcap=one_of(0.0, 0.0, 1.0, 30.0),
+        alibi=one_of(None, None, "head", "request"),
+        descales=one_of(None, "tensor", "head", "request"),
+        q_dtype=one_of(None, None, None, E4M3),
+        layout=one_of("token", "head", "fused"),
+        garbage=one_of(math.nan, math.inf),
+        unused_id=one_of(2147480000, -1, 0),
+        spare_columns=one_of(1, 0, 5) if any(keys for _, keys in requests) else 1,
+        padding=one_of(0, 0, 3),
+        num_splits=one_of(0, 1, 2, 5),
+        sm_margin=one_of(0, 0, 1, 1000),
+        seed=draw(st.integers(0, 1000)),
+    )
+
+
+@pytest.mark.timeout(0)
+def test_random_cases(tier, pytestconfig):
+    @seed(pytestconfig.getoption("--case-seed"))
+    @settings(
+        max_examples=pytestconfig.getoption("--cases"),
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases(tier))
+    def check(case):
+        case.check(tier)
+
+    check()
