@@ -1,0 +1,99 @@
+"""What Quire tells vLLM that it can and cannot serve."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.config.cache import CacheDType
+from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
+from vllm.v1.kv_cache_interface import AttentionSpec as PageSpec
+from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from ..spec import MAX_HEAD_SIZE, QUERY_DTYPES
+from . import NAME
+from .impl import CACHE_DTYPES, QuireImpl
+from .metadata import QuireMetadataBuilder
+
+
+class QuireBackend(AttentionBackend):
+    """vLLM refuses by name what is not declared here: MLA, sparse attention, batch invariance,
+    context parallelism, R-SWA and bidirectional multimodal prefixes."""
+
+    supported_dtypes: ClassVar[list[torch.dtype]] = list(QUERY_DTYPES)
+    supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = ["auto", *CACHE_DTYPES]
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return NAME
+
+    @staticmethod
+    def get_impl_cls() -> type[QuireImpl]:
+        return QuireImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[QuireMetadataBuilder]:
+        return QuireMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(
+        kv_cache_spec: KVCacheSpec | None = None,
+    ) -> list[int | MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        """All of them. Head-major comes first: a head's part of a page is then one run of bytes."""
+        return tuple(sorted(KVCacheLayout, key=lambda layout: layout != KVCacheLayout.LBHNC))
+
+    @classmethod
+    def customize_spec(cls, spec: PageSpec) -> PageSpec:
+        """An NVFP4 page has a K and a V slot per head, each 9 bytes for 16 values."""
+        if not spec.kv_quant_mode.is_nvfp4:
+            return spec
+        if spec.head_size_v != spec.head_size:
+            raise ValueError(
+                f"an NVFP4 page needs keys and values of one size, and the model has "
+                f"{spec.head_size} and {spec.head_size_v}: use --kv-cache-dtype fp8 or auto"
+            )
+        return replace(
+            spec, num_head_slots=2 * spec.num_kv_heads, state_content_bytes=spec.head_size // 16 * 9
+        )
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return 0 < head_size <= MAX_HEAD_SIZE and head_size % 8 == 0
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return cls.supports_head_size(head_size) and cls.supports_head_size(head_size_v)
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in tuple(AttentionType)
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_combination(cls, *args: Any, **kwargs: Any) -> str | None:
+        """Limits that depend on a layer's shape are checked as the layer is made."""
+        config = get_current_vllm_config_or_none()
+        if config and config.model_config and config.model_config.is_diffusion:
+            return "diffusion models, whose causal mask differs by request, are not supported"
+        return None

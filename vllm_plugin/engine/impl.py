@@ -1,0 +1,185 @@
+"""One attention layer: write its cache, and run the step's plan over it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig, get_current_vllm_config, get_layers_from_vllm_config
+from vllm.config.cache import CacheDType
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
+
+from ..attention import Plan, run_attention, workspace_bytes
+from ..cache import nvfp4_views, write_kv_cache
+from ..device import Device
+from ..spec import QUANTISED_DTYPES, AttentionSpec
+
+CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+    "nvfp4": torch.uint8,
+}
+
+
+@dataclass
+class QuireMetadata(AttentionMetadata):
+    plans: list[Plan]  # One for each kind of layer in the group; QuireImpl.kind is the index.
+    block_table: Tensor
+    slot_mapping: Tensor  # vLLM's cross attention puts the encoder's slots here.
+
+
+class QuireImpl(AttentionImpl[QuireMetadata]):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: Any = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if others:
+            raise NotImplementedError(f"Quire does not support {', '.join(others)} in attention")
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads or num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.softcap = float(logits_soft_cap or 0)
+        self.alibi_slopes = (
+            None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        )
+        self.sinks = sinks
+        self.window = sliding_window
+        self.paged = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        self.dtype = torch.get_default_dtype()  # vLLM makes layers under the model's dtype.
+        self.kv_cache_dtype = kv_cache_dtype
+        as_given = kv_cache_dtype == "auto" or not self.paged
+        self.kv_dtype = self.dtype if as_given else CACHE_DTYPES[kv_cache_dtype]
+        self.quantised = self.kv_dtype in QUANTISED_DTYPES
+        self.config = get_current_vllm_config()
+        self.spec(head_size, 16, causal=True)  # Refuses a bad shape before weights are read.
+
+        # Set by the metadata builder, once vLLM has settled the layer's group and block size.
+        self.kind = 0
+        self.specs: list[AttentionSpec] = []
+        self.device: Device | None = None
+        self.reserved: Tensor | None = None
+
+    def spec(self, head_size_v: int, block_size: int, causal: bool) -> AttentionSpec:
+        # vLLM's window counts the query's own key, and looks both ways without a causal mask.
+        reach = -1 if self.window is None else self.window - 1
+        return AttentionSpec(
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_size=self.head_size,
+            head_size_v=head_size_v,
+            dtype=self.dtype,
+            kv_dtype=self.kv_dtype,
+            block_size=block_size if self.paged else None,
+            causal=causal,
+            window=(reach, -1 if causal else reach),
+            sinks=self.sinks is not None,
+        )
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: QuireMetadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise NotImplementedError("Quire does not quantise its output")
+        if attn_metadata is None:  # vLLM is measuring how much memory is left for the cache.
+            self._reserve_workspace(layer, output.device)
+            return output.zero_()
+
+        block_scales = None
+        if self.paged:
+            key, value, block_scales = self._views(kv_cache)
+        run_attention(
+            attn_metadata.plans[self.kind],
+            query,
+            key,
+            value,
+            block_table=attn_metadata.block_table if self.paged else None,
+            out=output,
+            softmax_scale=self.scale,
+            softcap=self.softcap,
+            alibi_slopes=self.alibi_slopes,
+            sinks=self.sinks,
+            # vLLM leaves queries unquantised for Quire, but a few models fuse that step.
+            q_descale=None if query.dtype == self.dtype else layer._q_scale,
+            k_descale=layer._k_scale if self.quantised else None,
+            v_descale=layer._v_scale if self.quantised else None,
+            block_scales=block_scales,
+        )
+        return output
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        if not self.paged:
+            return
+        key_cache, value_cache, block_scales = self._views(kv_cache)
+        write_kv_cache(
+            key,
+            value,
+            key_cache,
+            value_cache,
+            slot_mapping,
+            k_scale=layer._k_scale if self.quantised else None,
+            v_scale=layer._v_scale if self.quantised else None,
+            block_scales=block_scales,
+        )
+
+    def _views(self, kv_cache: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
+        """Keys, values and block scales of vLLM's (pages, KV heads, block size, K then V)."""
+        if self.kv_dtype == torch.uint8:
+            return nvfp4_views(kv_cache)
+        if self.quantised:
+            kv_cache = kv_cache.view(self.kv_dtype)  # vLLM holds FP8 as bytes.
+        keys, values = kv_cache.transpose(1, 2).tensor_split((self.head_size,), dim=-1)
+        return keys, values, None
+
+    def _reserve_workspace(self, layer: Attention, device: torch.device) -> None:
+        """Hold this layer's share of a workspace, until the builder allocates the real one.
+
+        Builders are made after the cache is sized, one per group and microbatch. vLLM makes its
+        groups as large as the rarest sort of layer allows.
+        """
+        if self.specs or self.reserved is not None:
+            return
+        sorts = Counter(
+            (each.attn_type, each.sliding_window) for each in quire_layers(self.config).values()
+        )
+        spec = self.spec(
+            layer.head_size_v,
+            self.config.cache_config.block_size,
+            causal=layer.attn_type == AttentionType.DECODER,
+        )
+        size = workspace_bytes(spec, self.config.scheduler_config.max_num_seqs, device)
+        size *= max(1, self.config.parallel_config.num_ubatches)
+        self.reserved = torch.empty(size // min(sorts.values()), dtype=torch.uint8, device=device)
+
+
+def quire_layers(config: VllmConfig, names: list[str] | None = None) -> dict[str, Any]:
+    """The attention layers of this worker that Quire serves."""
+    layers = get_layers_from_vllm_config(config, Attention, names)
+    return {name: layer for name, layer in layers.items() if isinstance(layer.impl, QuireImpl)}

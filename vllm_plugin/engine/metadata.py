@@ -1,0 +1,148 @@
+"""Plan each step once for a group of layers, in memory that CUDA graphs can rely on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
+    PrefillPrefixLMAttention,
+)
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+    max_decode_query_len,
+)
+from vllm.v1.kv_cache_interface import KVCacheSpec
+
+from ..attention import Plan, plan_attention, workspace_bytes
+from ..device import device_at
+from ..spec import AttentionSpec
+from . import coverage
+from .impl import QuireMetadata, quire_layers
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """Layers that share a plan. vLLM says only at each step whether the mask is causal."""
+
+    causal: AttentionSpec
+    bidirectional: AttentionSpec
+    workspace: Tensor
+
+
+class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
+    supports_draft_decode_metadata_update = True
+
+    def __init__(
+        self,
+        kv_cache_spec: KVCacheSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self.max_requests = vllm_config.scheduler_config.max_num_seqs
+        speculation = vllm_config.speculative_config
+        ragged = speculation is not None and speculation.enable_adaptive_verification
+        self.ragged_decode_bound = max_decode_query_len(vllm_config) if ragged else 1
+
+        target = device_at(torch.empty(0, device=device).device)
+        kinds: dict[tuple[AttentionSpec, AttentionSpec], int] = {}
+        for layer in quire_layers(vllm_config, layer_names).values():
+            impl = layer.impl
+            if impl.kv_dtype == torch.uint8:
+                _check_nvfp4_layout(vllm_config)
+            specs = {
+                causal: impl.spec(layer.head_size_v, kv_cache_spec.block_size, causal)
+                for causal in (True, False)
+            }
+            impl.kind = kinds.setdefault((specs[True], specs[False]), len(kinds))
+            impl.specs = [specs[causal] for causal in _masks(layer)]
+            impl.device, impl.reserved = target, None
+        self.kinds = [_Kind(*specs, self._workspace(specs)) for specs in kinds]
+        coverage.announce(vllm_config, target)
+
+    def _workspace(self, specs: tuple[AttentionSpec, ...]) -> Tensor:
+        size = max(workspace_bytes(spec, self.max_requests, self.device) for spec in specs)
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    @classmethod
+    def get_cudagraph_support(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> AttentionCGSupport:
+        """Kernels replay with any lengths. The fallback reads lengths on the host, and cannot."""
+        return AttentionCGSupport.NEVER if coverage.gaps(vllm_config) else AttentionCGSupport.ALWAYS
+
+    def _query_bound(self, max_query_len: int) -> int:
+        """The max_seqlen_q to plan with, which must be the same at capture and at replay.
+
+        It selects the kernels, and vLLM does not say which graph a step will replay. A uniform
+        decode graph replays only its own query length. Two other sorts replay shorter queries
+        than they were captured with, so steps that may take them are planned for the longest.
+        """
+        mode = self.vllm_config.compilation_config.cudagraph_mode
+        if mode is not None and mode.mixed_mode() == CUDAGraphMode.FULL:
+            return max(max_query_len, self.vllm_config.scheduler_config.max_num_batched_tokens)
+        return max(max_query_len, self.ragged_decode_bound)
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> QuireMetadata:
+        step = common_attn_metadata
+        if common_prefix_len:
+            raise NotImplementedError("Quire does not support cascade attention")
+        if not isinstance(step.causal, bool):
+            raise NotImplementedError("Quire does not support a causal mask chosen by request")
+        # Some model states pass these padded, whatever num_reqs says.
+        offsets = step.query_start_loc[: step.num_reqs + 1]
+        lengths = step.seq_lens[: step.num_reqs]
+        bound = self._query_bound(step.max_query_len)
+        plans = [self._plan(kind, step.causal, offsets, lengths, bound) for kind in self.kinds]
+        return QuireMetadata(plans, step.block_table_tensor[: step.num_reqs], step.slot_mapping)
+
+    def update_draft_decode_metadata(self, metadata: QuireMetadata) -> None:
+        """Plan again from the same tensors, whose lengths a drafter has advanced in its graph."""
+        for index, (kind, plan) in enumerate(zip(self.kinds, metadata.plans, strict=True)):
+            batch = plan.batch
+            metadata.plans[index] = self._plan(
+                kind, plan.spec.causal, batch.cu_seqlens_q, batch.seqused_k, batch.max_seqlen_q
+            )
+
+    def _plan(
+        self, kind: _Kind, causal: bool, offsets: Tensor, lengths: Tensor | None, bound: int
+    ) -> Plan:
+        spec = kind.causal if causal else kind.bidirectional
+        paged = spec.block_size is not None
+        # Only chunked local attention, which is never captured, has more requests than vLLM does.
+        fits = offsets.shape[0] - 1 <= self.max_requests
+        return plan_attention(
+            spec,
+            offsets,
+            bound,
+            seqused_k=lengths if paged else None,
+            cu_seqlens_k=None if paged else offsets,
+            workspace=kind.workspace if fits else None,
+        )
+
+
+def _masks(layer: Any) -> tuple[bool, ...]:
+    """The values of `causal` that the layer's steps will have."""
+    if layer.attn_type != AttentionType.DECODER or isinstance(layer, PrefillPrefixLMAttention):
+        return (False,)
+    return (True, False) if layer.impl.config.attention_config.use_non_causal else (True,)
+
+
+def _check_nvfp4_layout(config: VllmConfig) -> None:
+    layout = config.cache_config.get_resolved_kv_cache_layout()
+    if not layout.is_block_compact:
+        raise ValueError(
+            f"an NVFP4 page must be one run of bytes, which it is not in the {layout.name} "
+            "layout: unset VLLM_KV_CACHE_LAYOUT"
+        )
