@@ -247,7 +247,8 @@ def test_attention_compiles_whole(tier, compiled, features):
 
 
 @pytest.mark.parametrize("kv", [BF16, NVFP4], ids=label)
-def test_a_whole_layer_compiles(tier, compiled, kv):
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_whole_layer_compiles(tier, compiled, kv, dynamic):
     def layer(x, cache, slots, starts, table):
         if kv == NVFP4:
             k, v, scales = nvfp4_views(cache.transpose(1, 2))
@@ -273,7 +274,7 @@ def test_a_whole_layer_compiles(tier, compiled, kv):
     x = torch.randn(20, 2, 128, generator=torch.Generator().manual_seed(0)).to(BF16).to(place)
     starts, table = (torch.tensor(each).int().to(place) for each in ([0, 20], [[0, 1]]))
     results = []
-    for function in (layer, compiled(layer)):
+    for function in (layer, compiled(layer, dynamic=dynamic)):
         cache = torch.zeros(2, 16, 4, 72 if kv == NVFP4 else 128, dtype=kv, device=place)
         with tier.serving():
             results.append(

@@ -9,6 +9,8 @@ from .device import device_at
 from .formats import NVFP4_BLOCK
 from .spec import QUANTISED_DTYPES
 
+_BLOCK_BYTES = NVFP4_BLOCK // 2 + 1  # Its values and its scale.
+
 
 def write_kv_cache(
     key: Tensor,
@@ -74,8 +76,7 @@ def nvfp4_views(kv_cache: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]
     """
     checks.check_rank("kv_cache", kv_cache, "pages", "2 x KV heads", "block size", "bytes per head")
     pages, slots, block_size, width = kv_cache.shape
-    blocks, spare = divmod(width, NVFP4_BLOCK // 2 + 1)
-    if kv_cache.dtype != torch.uint8 or slots % 2 or spare:
+    if kv_cache.dtype != torch.uint8 or slots % 2 or width % _BLOCK_BYTES:
         raise ValueError(
             f"kv_cache is {kv_cache.dtype} of shape {tuple(kv_cache.shape)}; an NVFP4 cache is "
             "torch.uint8 (pages, 2 x KV heads, block size, 9/16 x head size)"
@@ -87,10 +88,10 @@ def nvfp4_views(kv_cache: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]
     heads = slots // 2
     rows = (heads, block_size) if head_major else (block_size, heads)
     flat = (kv_cache if head_major else kv_cache.transpose(1, 2)).flatten(1)
-    widths = (width - blocks, blocks) * 2
+    blocks = width // _BLOCK_BYTES
     parts = []
     start = 0
-    for size in widths:
+    for size in (width - blocks, blocks, width - blocks, blocks):
         part = flat.narrow(1, start, heads * block_size * size).view(pages, *rows, size)
         parts.append(part.transpose(1, 2) if head_major else part)
         start += heads * block_size * size

@@ -136,8 +136,8 @@ def _check_kv(
     block_scales: tuple[Tensor, Tensor] | None,
     place: torch.device,
 ) -> None:
-    outer = (k.shape[0], spec.block_size) if spec.block_size else (k.shape[0],)
-    outer = (*outer, spec.num_kv_heads)
+    tokens = (k.shape[0], spec.block_size) if spec.block_size else (k.shape[0],)
+    outer = (*tokens, spec.num_kv_heads)
     nvfp4 = spec.kv_dtype == torch.uint8
     packing = 2 if nvfp4 else 1
     check_tensor(names[0], k, (*outer, spec.head_size // packing), spec.kv_dtype, place)

@@ -40,7 +40,8 @@ def _attend_request(
     def per_head(factor: Tensor, count: int) -> Tensor:
         return factor.expand(batch.size, count)[request.index].view(heads[0], -1, 1, 1)
 
-    q = call.q[request.rows].float().unflatten(1, heads).permute(1, 2, 0, 3) * call.softmax_scale
+    q = call.q[request.rows].float() * call.softmax_scale
+    q = q.reshape(-1, *heads, spec.head_size).permute(1, 2, 0, 3)
     for descale in (call.q_descale, call.k_descale):
         if descale is not None:
             q *= per_head(descale, spec.num_kv_heads)

@@ -42,7 +42,7 @@ def encode_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """Float32 (..., size) as data (..., size / 2) and scales (..., size / 16), both uint8."""
     *outer, size = x.shape
     blocks = x.nan_to_num(0.0).clamp(-_NVFP4_MAX, _NVFP4_MAX).reshape(-1, NVFP4_BLOCK)
-    fits = [_fit_blocks(part.abs()) for part in blocks.split(_BLOCKS_AT_ONCE)]
+    fits = [_fit_blocks(part.abs()) for part in torch.split(blocks, _BLOCKS_AT_ONCE)]
     codes, scales = (torch.cat(parts) for parts in zip(*fits, strict=True))
     codes |= blocks.signbit().to(torch.uint8) << 3
     data = codes[:, 0::2] | codes[:, 1::2] << 4
