@@ -41,12 +41,16 @@ def test_attention_over_stored_values(tier, kv, head_size, block_size):
         {"window": (50, -1), "sinks": True, "lse": True},
         {"softcap": 3.0, "alibi": "head", "descales": "request"},
         {"layout": "head", "num_splits": 4},
-        {"dtype": FP16, "descales": "tensor"},
     ],
     ids=label,
 )
 def test_features_over_stored_values(tier, kv, features):
     Case(EVERY_KIND, (4, 2), kv=kv, **features).check(tier)
+
+
+@pytest.mark.parametrize("kv", [E4M3, NVFP4], ids=label)
+def test_float16_queries_over_stored_values(tier, kv):
+    Case(EVERY_KIND, (4, 2), dtype=FP16, kv=kv, descales="tensor").check(tier)
 
 
 @pytest.mark.parametrize("kv", QUANTISED, ids=label)
@@ -145,7 +149,7 @@ def test_fp8_writer_rounds_every_16_bit_value(tier, kv, dtype):
 @pytest.mark.parametrize("kv", [None, *QUANTISED], ids=label)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
 @pytest.mark.parametrize("head_size", [64, 128, 256])
-def test_kernel_and_pytorch_writers_store_the_same_bytes(kernel_tier, kv, dtype, head_size):
+def test_kernel_and_fallback_writers_store_the_same_bytes(kernel_tier, kv, dtype, head_size):
     place, tokens, heads = kernel_tier.place, 61, 3
     qkv = awkward_values(tokens + 3, 3 * heads, head_size, dtype).to(place)
     slots = torch.randperm(96, generator=torch.Generator().manual_seed(0))[:tokens].to(place)
