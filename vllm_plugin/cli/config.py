@@ -84,14 +84,15 @@ def _pending(path: Path, kind: type[V], variants: list[V], force: bool) -> dict[
     return {path: "".join(f"{line}\n" for line in (f"# {config_file.header(kind)}", *variants))}
 
 
-def _describe(layer: "AttentionSpec") -> str:
+def _describe(layer: "AttentionSpec", block_size: int) -> str:
+    pages = {None: "no cache", block_size: f"block size {block_size}"}
     sizes = "/".join(map(str, dict.fromkeys((layer.head_size, layer.head_size_v))))
     parts = (
         f"{layer.num_heads}:{layer.num_kv_heads} heads of {sizes}",
         "causal" if layer.causal else "not causal",
         f"window {layer.window[0] + 1}" if layer.window[0] >= 0 else "",
         "sinks" if layer.sinks else "",
-        f"block size {layer.block_size}" if layer.block_size else "no cache",
+        pages.get(layer.block_size, f"a multiple of block size {block_size}"),
     )
     return ", ".join(filter(None, parts))
 
@@ -134,10 +135,11 @@ def _configure(args: argparse.Namespace) -> int:
     }
     command = rebuild_command(variables)
 
+    described = [_describe(layer, args.block_size) for layer in layers]
     if args.json:
         report = {
             "model": args.model,
-            "layers": [_describe(layer) for layer in layers],
+            "layers": described,
             "covered": not gaps,
             "gaps": gaps,
             "prefill": [str(variant) for variant in prefill],
@@ -147,7 +149,7 @@ def _configure(args: argparse.Namespace) -> int:
         }
         print(json.dumps(report, indent=2))
         return 0
-    _print_lines(f"Attention layers of {args.model}:", [_describe(layer) for layer in layers])
+    _print_lines(f"Attention layers of {args.model}:", described)
     _print_lines(f"This build {'does not cover the model:' if gaps else 'covers the model.'}", gaps)
     _print_lines(f"\n{prefill_path}:", prefill)
     _print_lines(f"{decode_path}:", decode or ["(no lines)"])

@@ -13,12 +13,11 @@ from ..builder.architectures import visible_gpus
 from ..builder.errors import BuildError
 from ..builder.toolkit import find_toolkit
 from ..device import Device, compiled_kernels, device_at, extension
+from ..engine import NAME, VARIABLE, VLLM_SERIES, check_vllm_version
 from ..selection import Kernel
 from ..spec import dtype_entry
 from . import self_test
 from .rebuild import rebuild_command
-
-VLLM_SERIES = "0.35"
 
 
 @dataclass(frozen=True)
@@ -113,12 +112,12 @@ def environment() -> Finding:
 def vllm() -> Finding:
     remedy = f"pip install 'vllm=={VLLM_SERIES}.*'"
     try:
-        version = metadata.version("vllm")
+        check_vllm_version()
     except metadata.PackageNotFoundError:
         return Finding("problem", "not installed; only the public functions can be used", remedy)
-    if not version.startswith(f"{VLLM_SERIES}."):
-        return Finding("problem", f"{version}, but the backend needs {VLLM_SERIES}", remedy)
-    return Finding("ok", f"{version}, with torch {torch.__version__}")
+    except RuntimeError:
+        return Finding("problem", f"{metadata.version('vllm')}, not {VLLM_SERIES}.x", remedy)
+    return Finding("ok", f"{metadata.version('vllm')}, with torch {torch.__version__}")
 
 
 def plugin() -> Finding:
@@ -137,13 +136,13 @@ def plugin() -> Finding:
             return Finding(
                 "problem", f"VLLM_PLUGINS leaves out {name}", f"add {name} to it, or unset it"
             )
-    backend = os.environ.get("VLLM_ATTENTION_BACKEND", "").strip()
-    if backend.upper() == "QUIRE":
-        return Finding("ok", "selected by VLLM_ATTENTION_BACKEND")
+    backend = os.environ.get(VARIABLE, "").strip()
+    if backend.upper() == NAME:
+        return Finding("ok", f"selected by {VARIABLE}")
     return Finding(
         "note",
-        f"installed, but not selected: VLLM_ATTENTION_BACKEND is {backend or 'not set'}",
-        "set VLLM_ATTENTION_BACKEND=QUIRE, or on a GPU pass --attention-backend QUIRE",
+        f"installed, but not selected: {VARIABLE} is {backend or 'not set'}",
+        f"set {VARIABLE}={NAME}, or pass --attention-backend {NAME}",
     )
 
 

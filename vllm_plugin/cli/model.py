@@ -13,7 +13,7 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _DTYPES |= {"fp8": torch.float8_e4m3fn, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _KV_HEAD_FIELDS = ("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num")
-_STATE_LAYERS = ("linear_attention", "mamba", "conv", "recurrent")
+_OTHER_LAYERS = ("linear_attention", "mamba", "conv", "recurrent", "mlp", "moe")
 _MODELS_WITH_SINKS = ("gpt_oss", "mimo_v2", "mimo_v2_flash", "granite_swa", "granitemoe_swa")
 
 
@@ -22,7 +22,10 @@ def load_config(model: str, trust_remote_code: bool) -> Any:
         raise ValueError("reading a model needs transformers, which comes with vLLM")
     from transformers import AutoConfig
 
-    return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    try:
+        return AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    except Exception as error:  # The hub client's errors share no narrower base.
+        raise ValueError(f"cannot read the config of {model!r}: {error}") from error
 
 
 def _first(config: Any, *names: str) -> Any:
@@ -59,12 +62,12 @@ def _heads_per_rank(config: Any, ranks: int) -> tuple[int, int]:
 
 
 def _layers(config: Any) -> Iterator[tuple[Any, str]]:
-    """Each layer's config and type."""
-    plain = "sliding_attention" if _first(config, "sliding_window") else "full_attention"
+    """Each layer's config, and its type if the model has several."""
+    kinds = _first(config, "layer_types")
     varied = _first(config, "is_heterogeneous")
-    kinds = _first(config, "layer_types") or [plain] * (config.num_hidden_layers if varied else 1)
-    for index, kind in enumerate(kinds):
-        yield config.per_layer_config[index] if varied else config, kind
+    count = len(kinds) if kinds else len(config.per_layer_config) if varied else 1
+    for index in range(count):
+        yield config.per_layer_config[index] if varied else config, kinds[index] if kinds else ""
 
 
 def _query_dtype(config: Any, name: str) -> torch.dtype:
@@ -87,14 +90,14 @@ def attention_layers(
     specs = []
     resized = False
     for layer, kind in _layers(text):
-        if kind in _STATE_LAYERS or not _first(layer, "num_attention_heads"):
+        if kind in _OTHER_LAYERS or not _first(layer, "num_attention_heads"):
             resized = True
             continue
         if _first(layer, "kv_lora_rank"):
             raise ValueError("the model uses latent attention (MLA), which Quire does not serve")
         heads, kv_heads = _heads_per_rank(layer, ranks)
         size = _first(layer, "head_dim") or layer.hidden_size // layer.num_attention_heads
-        window = _first(layer, "sliding_window") if kind == "sliding_attention" else None
+        window = _first(layer, "sliding_window") if "sliding" in kind or not kind else None
         left = window - 1 if window else -1
         encoder = AttentionSpec(
             num_heads=heads,
