@@ -1,0 +1,44 @@
+// The first bad index that a kernel meets is left in host memory, where Python finds it without
+// synchronising.
+#pragma once
+
+#include "params.h"
+
+namespace quire {
+
+// In the order of FAULT_MESSAGES in vllm_plugin/errors.py.
+enum class FaultKind {
+  kBlockId,
+  kKvLength,
+  kQueryOffset,
+  kKeyOffset,
+  kQueryLength,
+  kSlot,
+  kPlan,
+};
+
+struct FaultRecord {
+  enum State { kFree, kClaimed, kWritten };
+
+  int state;
+  FaultKind kind;
+  int request, position;
+  int64_t value;
+};
+
+QUIRE_DEVICE void report(FaultRecord* record, FaultKind kind, int request, int position,
+                         int64_t value) {
+  volatile FaultRecord* fields = record;
+  if (fields->state != FaultRecord::kFree) return;
+  if (atomicCAS(&record->state, FaultRecord::kFree, FaultRecord::kClaimed) != FaultRecord::kFree) {
+    return;
+  }
+  fields->kind = kind;
+  fields->request = request;
+  fields->position = position;
+  fields->value = value;
+  __threadfence_system();
+  fields->state = FaultRecord::kWritten;
+}
+
+}  // namespace quire

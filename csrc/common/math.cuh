@@ -1,0 +1,32 @@
+// Integer helpers that work at compile time, on the host and on the device.
+#pragma once
+
+#include "params.h"
+
+namespace quire {
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+template <class Int>
+QUIRE_ANYWHERE constexpr Int least(Int a, Int b) {
+  return a < b ? a : b;
+}
+
+template <class Int>
+QUIRE_ANYWHERE constexpr Int most(Int a, Int b) {
+  return a < b ? b : a;
+}
+
+QUIRE_ANYWHERE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+QUIRE_ANYWHERE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// The largest power of two that divides n, up to `limit`.
+QUIRE_ANYWHERE constexpr int even_factor(int n, int limit) { return least(n & -n, limit); }
+
+QUIRE_DEVICE int lane_id() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that the whole warp has one value.
+QUIRE_DEVICE int warp_id() { return __shfl_sync(~0u, int(threadIdx.x / 32), 0); }
+
+}  // namespace quire

@@ -1,0 +1,69 @@
+// The arithmetic of tiles and splits, which the plan kernel and the attention kernels share.
+#pragma once
+
+#include "common/schedule.cuh"
+
+namespace quire {
+
+struct Range {
+  int begin, end;
+
+  QUIRE_ANYWHERE int size() const { return end - begin; }
+  QUIRE_ANYWHERE bool overlaps(int first, int count) const {
+    return most(first, begin) < least(first + count, end);
+  }
+};
+
+// Units are numbered with value parts fastest, then head tiles, KV heads and token tiles.
+QUIRE_ANYWHERE int units_per_token_tile(const Layer& layer, const Tiling& tiling) {
+  return layer.kv_heads * tiling.head_tiles * tiling.parts;
+}
+
+QUIRE_ANYWHERE int token_tiles(const Tiling& tiling, const Request& request) {
+  return ceil_div(request.q_len, tiling.tokens);
+}
+
+QUIRE_ANYWHERE int64_t unit_count(const Layer& layer, const Tiling& tiling,
+                                  const Request& request) {
+  return int64_t(token_tiles(tiling, request)) * units_per_token_tile(layer, tiling);
+}
+
+// The key tiles that a token tile sees. Rows that see no key get one tile, wholly masked, so that
+// every unit takes the same path to its output.
+QUIRE_ANYWHERE Range key_tiles(const Layer& layer, const Tiling& tiling, const Request& request,
+                               int token_tile) {
+  const int position = request.kv_len - request.q_len + token_tile * tiling.tokens;
+  const int first = most(0, position - layer.left) / tiling.keys;
+  const int end = least(request.kv_len, position + tiling.tokens + layer.right);
+  return {first, most(first + 1, ceil_div(end, tiling.keys))};
+}
+
+// Decode: starting and finishing a unit costs about as much as one tile.
+constexpr int kUnitCost = 1;
+
+// The cut nearest to `cost` into a request whose units have `tiles` tiles each. Cuts fall on
+// multiples of a step, which is what bounds the pieces of a unit.
+QUIRE_ANYWHERE Cut cut_at(int place, int64_t units, int tiles, int64_t cost, int max_splits) {
+  const int step = tiles <= 2 ? tiles : ceil_div(tiles, max_splits);
+  const int unit = int(cost / (tiles + kUnitCost));
+  const int exact = most(0, int(cost % (tiles + kUnitCost)) - kUnitCost);
+  const int tile = (exact + step / 2) / step * step;
+  if (tile < tiles) return {place, unit, tile};
+  return unit + 1 < units ? Cut{place, unit + 1, 0} : Cut{place + 1, 0, 0};
+}
+
+// Prefill: the pieces of each unit of a request whose shortest unit has `tiles` tiles, in a step
+// of `total` tiles. A split request gets no more pieces than its share of the blocks, so the
+// slots of all requests number `blocks` at most.
+QUIRE_ANYWHERE int split_count(int tiles, int64_t total, int blocks, int max_splits) {
+  const int fair = int(int64_t(tiles) * blocks / total);
+  return most(1, least(fair, least(tiles / 2, max_splits)));
+}
+
+// Part `index` of `count` near-equal parts.
+QUIRE_ANYWHERE Range part_of(Range range, int index, int count) {
+  return {range.begin + range.size() * index / count,
+          range.begin + range.size() * (index + 1) / count};
+}
+
+}  // namespace quire

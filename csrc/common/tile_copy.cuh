@@ -1,0 +1,76 @@
+// Brings a K or V tile of any format into shared memory as 16-bit values, with cp.async.
+// Four warps take its strips in turn.
+#pragma once
+
+#include "common/strip.cuh"
+
+namespace quire {
+
+constexpr int kCopyWarps = 4;
+
+// The pages of one warp's strips of a tile.
+template <bool kPaged, int kKeys>
+struct StripPages {
+  static constexpr int kTurns = ceil_div(kKeys / kStripKeys, kCopyWarps);
+
+  PageLookup<kPaged> pages[kTurns];
+  int first_key;
+
+  QUIRE_DEVICE StripPages(const AttentionParams& params, const Piece& piece, int tile, int warp)
+      : first_key(tile * kKeys) {
+    each_strip(warp, [&](int turn, int strip) {
+      const int keys = tile < piece.tiles.end ? kStripKeys : 0;
+      pages[turn] = {params, piece, first_key + strip * kStripKeys, keys};
+    });
+  }
+
+  template <class Visit>
+  static QUIRE_DEVICE void each_strip(int warp, Visit visit) {
+    QUIRE_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int strip = turn * kCopyWarps + warp;
+      if (kKeys % (kStripKeys * kCopyWarps) == 0 || strip < kKeys / kStripKeys) visit(turn, strip);
+    }
+  }
+};
+
+enum class Operand { kKeys, kValues };
+
+// Quantised strips wait here between `fetch` and `land`. Native ones go straight to the tile.
+template <class T, class Format, bool kPaged, int kKeys, int kColumns, Operand kOperand>
+struct TileCopy {
+  using Pages = StripPages<kPaged, kKeys>;
+  using Target = Tile<kKeys, kColumns>;
+  static constexpr int kStrips = kKeys / kStripKeys;
+
+  std::conditional_t<kQuantised<Format>, Strip<Format, kColumns>, char> staged[kStrips];
+
+  // `tile` is used only if the format is native.
+  QUIRE_DEVICE void fetch(const AttentionParams& params, const Piece& piece, const Pages& pages,
+                          int warp, Target* tile = nullptr) {
+    Pages::each_strip(warp, [&](int turn, int strip) {
+      const int first_row = strip * kStripKeys;
+      const StripSources<Format> both(params, piece, pages.pages[turn], pages.first_key + first_row);
+      const StripSource source = kOperand == Operand::kKeys ? both.k() : both.v();
+      if constexpr (kQuantised<Format>) {
+        staged[strip].fetch(source);
+      } else {
+        copy_strip<Format, kColumns>(
+            source, [&](int row, int chunk) { return tile->chunk(first_row + row, chunk); });
+      }
+    });
+  }
+
+  // Completes the warp's strips of the tile. Every lane has waited for its copies.
+  QUIRE_DEVICE void land(Target& tile, int warp) {
+    if constexpr (kQuantised<Format>) {
+      __syncwarp();
+      Pages::each_strip(warp, [&](int, int strip) {
+        staged[strip].template expand<T>(tile, strip * kStripKeys);
+      });
+      __syncwarp();
+    }
+  }
+};
+
+}  // namespace quire

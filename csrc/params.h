@@ -1,0 +1,99 @@
+// What Python hands to the kernels. Shapes and strides are checked by then; index values are not.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define QUIRE_DEVICE __device__ __forceinline__
+#define QUIRE_ANYWHERE __host__ __device__ __forceinline__
+#define QUIRE_UNROLL _Pragma("unroll")
+
+namespace quire {
+
+// As MAX_LENGTH in vllm_plugin/spec.py. Sums of a few lengths and reaches fit an int.
+constexpr int kMaxLength = 1 << 24;
+
+struct FaultRecord;
+
+// A tensor of (pages, tokens, heads, values), with strides in bytes.
+struct View {
+  char* data;
+  int64_t page_stride, token_stride, head_stride;
+
+  QUIRE_DEVICE char* row(int page, int token, int head) const {
+    return data + page * page_stride + token * token_stride + head * head_stride;
+  }
+};
+
+// An optional float32 for each request and head.
+struct Factors {
+  const float* data;
+  int64_t request_stride, head_stride;
+
+  QUIRE_DEVICE float at(int request, int head, float absent) const {
+    return data ? data[request * request_stride + head * head_stride] : absent;
+  }
+};
+
+// Keys and values that are not paged form a single page.
+struct Cache {
+  View k, v;
+  View k_scales, v_scales;  // NVFP4 only.
+  int pages, page_size;
+};
+
+// How one kernel cuts up a layer. All zero if the step does not launch that kernel.
+struct Tiling {
+  int rows, keys, columns;  // Of a tile: query rows, keys and value columns.
+  int heads, tokens;        // Row r is token r / heads, and query head r % heads of a KV head.
+  int head_tiles, parts;    // Tiles across one KV head's query heads, and across value columns.
+  int blocks_per_sm, blocks;
+};
+
+// What the plan and the attention kernels must agree on.
+struct Layer {
+  int heads, kv_heads, head_size, head_size_v;
+  int block_size;   // 0 if not paged.
+  int left, right;  // How far a query sees; kMaxLength for no limit.
+  bool fp16;
+  Tiling prefill, decode;
+  int signature;
+};
+
+struct PlanParams {
+  Layer layer;
+  char* schedule;
+  const int *cu_seqlens_q, *cu_seqlens_k, *seqused_k;
+  int requests, max_seqlen_q, max_splits, sm_budget;
+  FaultRecord* fault;
+};
+
+struct AttentionParams {
+  Layer layer;
+  char* schedule;
+  float* partials;
+  int requests, tokens;
+  View q, out;
+  float* lse;  // (heads, tokens)
+  Cache cache;
+  const int* block_table;
+  int64_t table_stride;
+  int table_width;
+  float softmax_scale, softcap;
+  Factors q_descale, k_descale, v_descale, alibi_slopes;
+  const void* sinks;
+  bool float_sinks;  // Otherwise they have the queries' type.
+  FaultRecord* fault;
+};
+
+struct WriteParams {
+  View key, value;
+  Cache cache;
+  const int64_t* slots;
+  int tokens, kv_heads, head_size, head_size_v;
+  Factors k_scale, v_scale;
+  FaultRecord* fault;
+};
+
+}  // namespace quire

@@ -1,0 +1,62 @@
+// Scalar and paired 16-bit arithmetic.
+#pragma once
+
+#include <type_traits>
+
+#include "common/types.cuh"
+#include "params.h"
+
+namespace quire::ptx {
+
+QUIRE_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+QUIRE_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+QUIRE_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Each nibble of `selector` picks one of the eight bytes; with bit 3 set, that byte's sign.
+QUIRE_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
+template <class T>
+QUIRE_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  }
+  return pair;
+}
+
+template <class T>
+QUIRE_DEVICE float to_float(uint16_t bits) {
+  float value = __uint_as_float(uint32_t(bits) << 16);
+  if constexpr (std::is_same_v<T, Fp16>) asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Keeps subnormals. sm_80 has no bf16 multiply, so this adds negative zero.
+template <class T>
+QUIRE_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000u));
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+}  // namespace quire::ptx

@@ -1,0 +1,119 @@
+// Decode's two products, transposed: keys, then value columns, fill the MMA's 16-row side, and the
+// few queries its 8-column side.
+//
+// ldmatrix reads a strip as stored, whatever its format, and the words are converted in registers.
+// That shuffles the head dimension. A dot product does not mind, once the queries are shuffled
+// alike, and `column` undoes it for the output.
+#pragma once
+
+#include "common/strip.cuh"
+#include "ptx/mma.cuh"
+
+namespace quire::sm80 {
+
+template <class T, class Format, int kColumns, int kQueryTiles>
+struct DecodeMma {
+  using Strips = Strip<Format, kColumns>;
+  static constexpr int kPairs = Format::kPairs;
+  static constexpr int kScores = 4 * kQueryTiles;  // Of one strip.
+  static constexpr int kSums = kColumns / 16 * kScores;
+
+  uint32_t queries[kQueryTiles][kColumns / 8];
+
+  QUIRE_DEVICE void load_queries(const AttentionParams& params, const Piece& piece) {
+    struct alignas(4 * kPairs) Words {
+      uint32_t at[kPairs];
+    };
+    QUIRE_UNROLL
+    for (int tile = 0; tile < kQueryTiles; ++tile) {
+      const QueryRow row(params.layer.decode, piece, tile * 8 + lane_id() / 4);
+      const Words* from = reinterpret_cast<const Words*>(params.q.row(0, row.token, row.head));
+      QUIRE_UNROLL
+      for (int chunk = 0; chunk < Strips::kChunks; ++chunk) {
+        Words words = {};
+        if (row.exists && chunk * 8 * kPairs < params.layer.head_size) {
+          words = from[chunk * 4 + lane_id() % 4];
+        }
+        QUIRE_UNROLL
+        for (int j = 0; j < kPairs; ++j) {
+          queries[tile][chunk * kPairs + j] =
+              kPairs == 1 ? words.at[0]
+                          : ptx::permute(words.at[j / 2], words.at[(j + kPairs) / 2],
+                                         j % 2 ? 0x7632 : 0x5410);
+        }
+      }
+    }
+  }
+
+  // scores[0 .. kScores) += K times the queries.
+  QUIRE_DEVICE void score(float* scores, Strips& k) const {
+    each_operand<false>(k, [&](int step, const uint32_t(&a)[4]) {
+      QUIRE_UNROLL
+      for (int tile = 0; tile < kQueryTiles; ++tile) {
+        ptx::mma<T>(scores + 4 * tile, a, queries[tile][2 * step], queries[tile][2 * step + 1]);
+      }
+    });
+  }
+
+  // sums += V, transposed, times weights[0 .. kScores).
+  static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float* weights, Strips& v) {
+    uint32_t b[2 * kQueryTiles];
+    QUIRE_UNROLL
+    for (int i = 0; i < 2 * kQueryTiles; ++i) {
+      b[i] = ptx::transpose(ptx::pack<T>(weights[2 * i], weights[2 * i + 1]));
+    }
+    each_operand<true>(v, [&](int step, const uint32_t(&a)[4]) {
+      QUIRE_UNROLL
+      for (int tile = 0; tile < kQueryTiles; ++tile) {
+        ptx::mma<T>(sums + step * kScores + 4 * tile, a, b[2 * tile], b[2 * tile + 1]);
+      }
+    });
+  }
+
+  // The value column of sums[i].
+  static QUIRE_DEVICE int column(int i) {
+    const int pair = i / kScores * 2 + i / 2 % 2;
+    return (pair / kPairs * 8 + lane_id() / 4) * kPairs + pair % kPairs;
+  }
+
+ private:
+  // Calls `use(step, a)` with the 16-bit operand for each 16 of the strip's columns.
+  template <bool kTransposed, class Use>
+  static QUIRE_DEVICE void each_operand(Strips& strip, Use use) {
+    QUIRE_UNROLL
+    for (int chunk = 0; chunk < Strips::kChunks; chunk += 2) {
+      uint32_t words[4];  // Keys 0-7 and keys 8-15 of one chunk, then of the next.
+      ptx::load_matrices<kTransposed>(words, strip.chunk(lane_id() % 16, chunk + lane_id() / 16));
+      uint32_t pairs[2][2 * kPairs];
+      QUIRE_UNROLL
+      for (int m = 0; m < 4; ++m) {
+        convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strip, m % 2 * 8, chunk + m / 2);
+      }
+      QUIRE_UNROLL
+      for (int j = 0; j < kPairs; ++j) {
+        const uint32_t *low = pairs[0] + 2 * j, *high = pairs[1] + 2 * j;
+        use(chunk / 2 * kPairs + j,
+            {low[0], kTransposed ? low[1] : high[0], kTransposed ? high[0] : low[1], high[1]});
+      }
+    }
+  }
+
+  // A lane's word is of one key, or if transposed, half each of two.
+  template <bool kTransposed>
+  static QUIRE_DEVICE void convert(uint32_t* pairs, uint32_t word, Strips& strip, int first_key,
+                                   int chunk) {
+    QUIRE_UNROLL
+    for (int j = 0; j < kPairs; ++j) pairs[j] = Format::template spread<T>(word, j);
+    if constexpr (Format::kBlockScaled) {
+      const int key = first_key + (kTransposed ? lane_id() % 4 * 2 : lane_id() / 4);
+      const int group = kTransposed ? lane_id() / 16 : lane_id() / 2 % 2;
+      const uint32_t* words = strip.scales(key, chunk);
+      const uint32_t scales =
+          Format::template scales<T>(words[0], words[kTransposed], chunk % 2 * 2 + group);
+      QUIRE_UNROLL
+      for (int j = 0; j < kPairs; ++j) pairs[j] = ptx::multiply<T>(pairs[j], scales);
+    }
+  }
+};
+
+}  // namespace quire::sm80

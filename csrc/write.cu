@@ -1,0 +1,144 @@
+// The cache writer. Its bytes are those of vllm_plugin/formats.py, so nothing here may be fused
+// or approximated.
+#include <stdexcept>
+
+#include "common/formats.cuh"
+#include "kernels.h"
+#include "ptx/block.cuh"
+
+namespace quire {
+namespace {
+
+constexpr int kMaxThreads = 512;
+
+// The values of one thread: 16 bytes of input, or the group of a block scale.
+template <class Format>
+constexpr int kValues = Format::kBlockScaled ? 16 : 8;
+
+// Divides by the tensor's scale. NaN becomes zero, where it cannot spread to other tokens.
+template <class T, int kCount>
+QUIRE_DEVICE void load_scaled(float (&values)[kCount], const uint4* from, float scale) {
+  QUIRE_UNROLL
+  for (int chunk = 0; chunk < kCount / 8; ++chunk) {
+    const uint4 loaded = from[chunk];
+    const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    QUIRE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const float value = ptx::to_float<T>(words[i / 2] >> i % 2 * 16) / scale;
+      values[8 * chunk + i] = value == value ? value : 0;
+    }
+  }
+}
+
+template <class Code>
+QUIRE_DEVICE uint64_t encode_fp8(const float (&values)[8]) {
+  uint64_t codes = 0;
+  QUIRE_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    codes |= uint64_t(Code::sign(values[i]) | Code::encode(fabsf(values[i]))) << 8 * i;
+  }
+  return codes;
+}
+
+struct Nvfp4Group {
+  uint64_t codes;
+  uint8_t scale;
+};
+
+// The scale that puts the largest value at 6 is often not the best, since E2M1 has nothing
+// between 4 and 6. This tries its neighbours too, and keeps the least squared error.
+QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
+  using Code = Nvfp4::Code;
+  using Scale = Nvfp4::Scale;
+  const float top = Code::decode(Code::kMaxCode), limit = top * Scale::decode(Scale::kMaxCode);
+  float magnitudes[16], largest = 0;
+  uint64_t signs = 0;
+  QUIRE_UNROLL
+  for (int i = 0; i < 16; ++i) {
+    magnitudes[i] = fminf(fabsf(values[i]), limit);
+    largest = fmaxf(largest, magnitudes[i]);
+    signs |= uint64_t(Code::sign(values[i])) << 4 * i;
+  }
+  const int nearest = Scale::encode(largest / top);
+  Nvfp4Group best = {};
+  float best_error = INFINITY;
+  for (int attempt = 0; attempt < 7; ++attempt) {
+    const int step = attempt < 2 ? -attempt : attempt - 1;  // 0, -1, 1, 2, ...
+    Nvfp4Group group = {signs, uint8_t(least(most(nearest + step, 0), int(Scale::kMaxCode)))};
+    const float scale = Scale::decode(group.scale);
+    float error = 0;
+    QUIRE_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      const uint32_t code = scale > 0 ? Code::encode(magnitudes[i] / scale) : 0;
+      const float miss = Code::decode(code) * scale - magnitudes[i];  // The product is exact.
+      error += __fmul_rn(miss, miss);
+      group.codes |= uint64_t(code) << 4 * i;
+    }
+    if (error < best_error) best = group, best_error = error;
+  }
+  return best;
+}
+
+// One block for each token.
+template <class T, class Format>
+__global__ void __launch_bounds__(kMaxThreads) write(const __grid_constant__ WriteParams params) {
+  constexpr int kCount = kValues<Format>;
+  ptx::await_predecessor();
+  const Cache& cache = params.cache;
+  const int64_t slot = params.slots[blockIdx.x];
+  if (slot < 0 || slot >= int64_t(cache.pages) * cache.page_size) {
+    if (slot != -1) report(params.fault, FaultKind::kSlot, -1, blockIdx.x, slot);
+    return;
+  }
+  const int page = int(slot / cache.page_size), token = int(slot % cache.page_size);
+  const int key_groups = params.head_size / kCount, groups = key_groups + params.head_size_v / kCount;
+
+  for (int i = threadIdx.x; i < params.kv_heads * groups; i += blockDim.x) {
+    const int head = i / groups;
+    const bool key = i % groups < key_groups;
+    const int group = i % groups - (key ? 0 : key_groups);
+    const char* row = (key ? params.key : params.value).row(0, blockIdx.x, head);
+    const uint4* from = reinterpret_cast<const uint4*>(row) + group * (kCount / 8);
+    char* to = (key ? cache.k : cache.v).row(page, token, head);
+    if constexpr (kQuantised<Format>) {
+      float values[kCount];
+      load_scaled<T>(values, from, (key ? params.k_scale : params.v_scale).at(0, head, 1));
+      if constexpr (Format::kBlockScaled) {
+        const Nvfp4Group encoded = encode_nvfp4(values);
+        reinterpret_cast<uint64_t*>(to)[group] = encoded.codes;
+        (key ? cache.k_scales : cache.v_scales).row(page, token, head)[group] = encoded.scale;
+      } else {
+        reinterpret_cast<uint64_t*>(to)[group] = encode_fp8<typename Format::Code>(values);
+      }
+    } else {
+      reinterpret_cast<uint4*>(to)[group] = *from;
+    }
+  }
+}
+
+template <class T, class Format>
+void launch_as(const Context& context, const WriteParams& params) {
+  const int groups = params.kv_heads * (params.head_size + params.head_size_v) / kValues<Format>;
+  context.launch(write<T, Format>, {params.tokens, least(round_up(groups, 32), kMaxThreads), 0},
+                 params);
+}
+
+template <class T>
+void launch_from(const Context& context, const WriteParams& params, const std::string& format) {
+  if (format == T::kName) return launch_as<T, Native>(context, params);
+  if (format == E4m3::kName) return launch_as<T, E4m3>(context, params);
+  if (format == E5m2::kName) return launch_as<T, E5m2>(context, params);
+  if (format == Nvfp4::kName) return launch_as<T, Nvfp4>(context, params);
+  throw std::invalid_argument("no kernel writes " + format + " from " + T::kName);
+}
+
+}  // namespace
+
+void launch_write(const Context& context, const WriteParams& params, const std::string& dtype,
+                  const std::string& format) {
+  if (dtype == Bf16::kName) return launch_from<Bf16>(context, params, format);
+  if (dtype == Fp16::kName) return launch_from<Fp16>(context, params, format);
+  throw std::invalid_argument("no kernel writes from " + dtype);
+}
+
+}  // namespace quire
