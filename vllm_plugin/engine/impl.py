@@ -25,10 +25,13 @@ CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
     "nvfp4": torch.uint8,
 }
 
+_Views = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]  # Keys, values and block scales.
+
 
 @dataclass
 class QuireMetadata(AttentionMetadata):
-    plans: list[Plan]  # One for each kind of layer in the group; QuireImpl.kind is the index.
+    # By QuireImpl.kind, not by position: a drafter's layer is in the groups of two builders.
+    plans: dict[AttentionSpec, Plan]
     block_table: Tensor
     slot_mapping: Tensor  # vLLM's cross attention puts the encoder's slots here.
 
@@ -68,10 +71,12 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
         self.kv_dtype = self.dtype if as_given else CACHE_DTYPES[kv_cache_dtype]
         self.quantised = self.kv_dtype in QUANTISED_DTYPES
         self.config = get_current_vllm_config()
-        self.spec(head_size, 16, causal=True)  # Refuses a bad shape before weights are read.
+        # vLLM resets the attribute of this name when it frees a cache.
+        self._kv_view_cache: tuple[Tensor, _Views] | None = None
 
         # Set by the metadata builder, once vLLM has settled the layer's group and block size.
-        self.kind = 0
+        # The first kind only serves to refuse a bad shape before weights are read.
+        self.kind = self.spec(head_size, 16, causal=True)
         self.specs: list[AttentionSpec] = []
         self.device: Device | None = None
         self.reserved: Tensor | None = None
@@ -149,8 +154,14 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
             block_scales=block_scales,
         )
 
-    def _views(self, kv_cache: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
-        """Keys, values and block scales of vLLM's (pages, KV heads, block size, K then V)."""
+    def _views(self, kv_cache: Tensor) -> _Views:
+        """Made again only when vLLM binds another cache, as it does after measuring memory."""
+        if self._kv_view_cache is None or self._kv_view_cache[0] is not kv_cache:
+            self._kv_view_cache = kv_cache, self._split(kv_cache)
+        return self._kv_view_cache[1]
+
+    def _split(self, kv_cache: Tensor) -> _Views:
+        """vLLM's cache is (pages, KV heads, block size, K then V)."""
         if self.kv_dtype == torch.uint8:
             return nvfp4_views(kv_cache)
         if self.quantised:

@@ -47,11 +47,13 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.max_requests = vllm_config.scheduler_config.max_num_seqs
         speculation = vllm_config.speculative_config
-        ragged = speculation is not None and speculation.enable_adaptive_verification
+        adaptive = speculation is not None and speculation.enable_adaptive_verification
+        # A microbatch may hold nothing but padding, and still replays its graph.
+        ragged = adaptive or vllm_config.parallel_config.use_ubatching
         self.ragged_decode_bound = max_decode_query_len(vllm_config) if ragged else 1
 
         target = device_at(torch.empty(0, device=device).device)
-        kinds: dict[tuple[AttentionSpec, AttentionSpec], int] = {}
+        self.kinds: dict[AttentionSpec, _Kind] = {}
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
             if impl.kv_dtype == torch.uint8:
@@ -60,13 +62,15 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
                 causal: impl.spec(layer.head_size_v, kv_cache_spec.block_size, causal)
                 for causal in (True, False)
             }
-            impl.kind = kinds.setdefault((specs[True], specs[False]), len(kinds))
+            impl.kind = specs[True]
             impl.specs = [specs[causal] for causal in _masks(layer)]
             impl.device, impl.reserved = target, None
-        self.kinds = [_Kind(*specs, self._workspace(specs)) for specs in kinds]
+            if impl.kind not in self.kinds:
+                workspace = self._workspace(*specs.values())
+                self.kinds[impl.kind] = _Kind(specs[True], specs[False], workspace)
         coverage.announce(vllm_config, target)
 
-    def _workspace(self, specs: tuple[AttentionSpec, ...]) -> Tensor:
+    def _workspace(self, *specs: AttentionSpec) -> Tensor:
         size = max(workspace_bytes(spec, self.max_requests, self.device) for spec in specs)
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
@@ -104,14 +108,17 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         offsets = step.query_start_loc[: step.num_reqs + 1]
         lengths = step.seq_lens[: step.num_reqs]
         bound = self._query_bound(step.max_query_len)
-        plans = [self._plan(kind, step.causal, offsets, lengths, bound) for kind in self.kinds]
+        plans = {
+            key: self._plan(kind, step.causal, offsets, lengths, bound)
+            for key, kind in self.kinds.items()
+        }
         return QuireMetadata(plans, step.block_table_tensor[: step.num_reqs], step.slot_mapping)
 
     def update_draft_decode_metadata(self, metadata: QuireMetadata) -> None:
         """Plan again from the same tensors, whose lengths a drafter has advanced in its graph."""
-        for index, (kind, plan) in enumerate(zip(self.kinds, metadata.plans, strict=True)):
-            batch = plan.batch
-            metadata.plans[index] = self._plan(
+        for key, plan in metadata.plans.items():
+            kind, batch = self.kinds[key], plan.batch
+            metadata.plans[key] = self._plan(
                 kind, plan.spec.causal, batch.cu_seqlens_q, batch.seqused_k, batch.max_seqlen_q
             )
 
