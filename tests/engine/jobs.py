@@ -1,0 +1,158 @@
+"""What tests ask of the engine process. vLLM patches torch, so it stays out of pytest's."""
+
+import logging
+import os
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from unittest import mock
+
+DEFAULTS = dict(
+    dtype="float32",
+    skip_tokenizer_init=True,
+    max_model_len=512,
+    max_num_seqs=8,
+    kv_cache_memory_bytes=64 << 20,
+    disable_log_stats=False,
+)
+
+
+@dataclass
+class Result:
+    tokens: list[int]
+    logprobs: list[float]
+    cached: int
+
+
+@dataclass
+class Run:
+    rounds: list = field(default_factory=list)
+    log: list[str] = field(default_factory=list)
+    steps: list[list[int]] = field(default_factory=list)  # The query lengths of each plan.
+    preemptions: int = 0
+    accepted_drafts: int = 0
+    capacity: int = 0
+    layout: str = ""
+    launches: int = 0
+
+
+@contextmanager
+def engine(model, run, variables=None, **options):
+    from vllm import LLM, logger
+    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.model_executor.models import registry
+
+    from vllm_plugin.engine import metadata
+
+    plan_attention = metadata.plan_attention
+
+    def record_plan(spec, offsets, *args, **kwargs):
+        if offsets.is_cpu:
+            run.steps.append(offsets.diff().tolist())
+        return plan_attention(spec, offsets, *args, **kwargs)
+
+    handler = logging.Handler()
+    handler.emit = lambda record: run.log.append(record.getMessage())
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, variables or {}))
+        stack.enter_context(mock.patch.object(metadata, "plan_attention", record_plan))
+        stack.enter_context(
+            mock.patch.object(logging.getLogger("vllm.quire"), "handlers", [handler])
+        )
+        # vLLM would import itself again, in another process, to inspect each new architecture.
+        stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda job: job()))
+        stack.callback(cleanup_dist_env_and_memory)
+        logger._print_info_once.cache_clear()
+        llm = LLM(str(model), **DEFAULTS | options)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        yield llm
+        cache = llm.llm_engine.vllm_config.cache_config
+        run.capacity, run.layout = cache.num_gpu_blocks * cache.block_size, cache.kv_cache_layout
+        counters = {metric.name: metric for metric in llm.get_metrics()}
+        run.preemptions = counters["vllm:num_preemptions"].value
+        if accepted := counters.get("vllm:spec_decode_num_accepted_tokens"):
+            run.accepted_drafts = accepted.value
+
+
+def generate(model, *rounds, tokens=12, prepare=None, **options):
+    """Greedy continuations of each round's prompts, on one engine that `prepare` sees first."""
+    from vllm import SamplingParams
+
+    run = Run()
+    greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
+    with engine(model, run, **options) as llm:
+        if prepare:
+            prepare(llm)
+        for prompts in rounds:
+            outputs = llm.generate(
+                [{"prompt_token_ids": p} for p in prompts], greedy, use_tqdm=False
+            )
+            run.rounds.append([_result(output) for output in outputs])
+    return run
+
+
+def load_scales(k_scale, v_scale, llm):
+    """As a calibrated checkpoint leaves them: one number, or one for each KV head."""
+    import torch
+
+    for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
+        layer._k_scale, layer._v_scale = torch.tensor(k_scale), torch.tensor(v_scale)
+
+
+def builders(llm):
+    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    return [group.get_metadata_builder() for groups in runner.attn_groups for group in groups]
+
+
+def _result(output):
+    chosen = output.outputs[0]
+    pairs = zip(chosen.token_ids, chosen.logprobs, strict=True)
+    logprobs = [step[token].logprob for token, step in pairs]
+    return Result(list(chosen.token_ids), logprobs, output.num_cached_tokens)
+
+
+def generate_simulated(tier, *args, **options):
+    from tests import simulator
+
+    with simulator.installed(tier) as device:
+        before = device.module.launch_count()
+        run = generate(*args, variables={"QUIRE_NO_FALLBACK": "1"}, **options)
+        run.launches = device.module.launch_count() - before
+        device.raise_fault()
+    return run
+
+
+def embed(model, prompts, **options):
+    """The last hidden state of every token."""
+    from vllm.config import PoolerConfig
+
+    pooler = PoolerConfig(task="token_embed", use_activation=False)
+    options |= dict(runner="pooling", pooler_config=pooler, skip_tokenizer_init=False)
+    with engine(model, Run(), **options) as llm:
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        outputs = llm.encode(inputs, pooling_task="token_embed", use_tqdm=False)
+    return [output.outputs.data.tolist() for output in outputs]
+
+
+def transcribe(model, audios, prompt, tokens, **options):
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
+    inputs = [
+        {
+            "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (audio, 16000)}},
+            "decoder_prompt": {"prompt_token_ids": prompt},
+        }
+        for audio in audios
+    ]
+    with engine(model, Run(), skip_tokenizer_init=False, max_model_len=448, **options) as llm:
+        return [_result(output) for output in llm.generate(inputs, greedy, use_tqdm=False)]
+
+
+def sample(model, prompt, *settings):
+    """The tokens for one prompt under each of the sampling settings, in one batch."""
+    from vllm import SamplingParams
+
+    with engine(model, Run()) as llm:
+        inputs = [{"prompt_token_ids": prompt}] * len(settings)
+        outputs = llm.generate(inputs, [SamplingParams(**s) for s in settings], use_tqdm=False)
+    return [list(output.outputs[0].token_ids) for output in outputs]

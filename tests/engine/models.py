@@ -1,0 +1,135 @@
+"""Small seeded models in the styles of real ones, saved as transformers saves them."""
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from tests import oracle
+
+VOCABULARY = 512
+COMMON = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=128,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=64,
+    max_position_embeddings=1024,
+    initializer_range=0.1,  # At the usual 0.02 attention is nearly uniform, and hides errors.
+    bos_token_id=1,
+    eos_token_id=2,
+    pad_token_id=0,
+)
+ALTERNATING = dict(layer_types=["sliding_attention", "full_attention"], sliding_window=24)
+
+
+def like(config, without=(), **changes):
+    return lambda: config(**{k: v for k, v in (COMMON | changes).items() if k not in without})
+
+
+FIXED_HEADS = ("head_dim", "num_key_value_heads")
+DECODERS = {
+    "llama": like(hf.LlamaConfig),
+    "qwen": like(hf.Qwen3Config, num_attention_heads=7, num_key_value_heads=1, head_dim=128),
+    "mistral-window": like(hf.MistralConfig, sliding_window=24),
+    "gemma-softcap": like(hf.Gemma2Config, head_dim=256, attn_logit_softcapping=2.0, **ALTERNATING),
+    "phi3-96": like(hf.Phi3Config, ["head_dim"], hidden_size=384),
+    "falcon-71": like(
+        hf.FalconConfig, FIXED_HEADS, hidden_size=71 * 8, num_attention_heads=71, multi_query=True
+    ),
+    "bloom-alibi": like(hf.BloomConfig, FIXED_HEADS, hidden_size=384, num_attention_heads=6),
+    "granite-sinks": like(
+        hf.GraniteSWAConfig, hidden_size=256, attention_multiplier=0.125, **ALTERNATING
+    ),
+    "gemma4-shared-kv": like(
+        hf.Gemma4TextConfig,
+        num_hidden_layers=4,
+        layer_types=2 * ALTERNATING["layer_types"],
+        sliding_window=24,
+        num_kv_shared_layers=2,
+        global_head_dim=128,
+        vocab_size_per_layer_input=VOCABULARY,
+        hidden_size_per_layer_input=16,
+    ),
+}
+ENCODERS = {
+    "bert": like(hf.BertConfig, FIXED_HEADS, num_attention_heads=2),
+    "modernbert-window": like(
+        hf.ModernBertConfig,
+        FIXED_HEADS,
+        num_attention_heads=2,
+        local_attention=16,
+        cls_token_id=1,
+        sep_token_id=2,
+    ),
+}
+
+
+def make(style, folder):
+    """Save the model in `folder`, and return it as transformers runs it."""
+    torch.manual_seed(0)
+    auto = hf.AutoModel if style in ENCODERS else hf.AutoModelForCausalLM
+    model = auto.from_config((DECODERS | ENCODERS)[style](), attn_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data.normal_(mean=2.0)
+    model.save_pretrained(folder)
+    words = WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0")
+    hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    return model
+
+
+def with_cache(folder, cache, scales):
+    """The saved Llama, attending to keys and values as a cache of this format returns them."""
+
+    def stored(x, scale):
+        scale = torch.tensor(scale).reshape(-1, 1, 1)
+        x = x / scale
+        if cache != "nvfp4":
+            dtype = torch.float8_e5m2 if cache == "fp8_e5m2" else torch.float8_e4m3fn
+            return x.to(dtype).float() * scale
+        blocks = [oracle.written_nvfp4_block(block) for block in x.reshape(-1, 16).tolist()]
+        data, block_scales = (torch.tensor(part) for part in zip(*blocks, strict=True))
+        return oracle.nvfp4_values(data, block_scales[:, None]).float().view(x.shape) * scale
+
+    def attention(module, q, k, v, *args, **kwargs):
+        k, v = stored(k, scales[0]), stored(v, scales[1])
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, enable_gqa=True
+        )
+        return out.transpose(1, 2), None
+
+    hf.AttentionInterface.register("rounded", attention)
+    return hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="rounded")
+
+
+def prompts(*lengths, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+
+
+@torch.no_grad()
+def logprobs(model, prompt, continuation):
+    """Transformers' log-probabilities at each position of the continuation, with no cache."""
+    logits = model(torch.tensor([prompt + continuation]), use_cache=False).logits
+    return logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+
+
+def assert_greedy(model, all_prompts, results):
+    """Every token is transformers' first choice, and has the probability it has there."""
+    for prompt, result in zip(all_prompts, results, strict=True):
+        best = logprobs(model, prompt, result.tokens).max(-1)
+        assert result.tokens == best.indices.tolist()
+        torch.testing.assert_close(torch.tensor(result.logprobs), best.values, atol=1e-3, rtol=0)
+
+
+def logprob_error(model, all_prompts, results):
+    """The mean distance from transformers' log-probabilities of the tokens that were chosen."""
+    errors = [
+        logprobs(model, prompt, result.tokens)[range(len(result.tokens)), result.tokens]
+        - torch.tensor(result.logprobs)
+        for prompt, result in zip(all_prompts, results, strict=True)
+    ]
+    return float(torch.cat(errors).abs().mean())

@@ -1,0 +1,120 @@
+"""How Quire is selected, and that it stays out of the way when it is not."""
+
+import os
+import pickle
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from vllm_plugin import engine
+
+
+def chosen_backend(folder, variable, **arguments):
+    from vllm import EngineArgs
+
+    with mock.patch.dict(os.environ, {engine.VARIABLE: variable}):
+        args = EngineArgs(str(folder), fail_on_environ_validation=variable == "QUIRE", **arguments)
+        return getattr(args.create_engine_config().attention_config.backend, "name", None)
+
+
+@pytest.mark.parametrize(
+    ("variable", "arguments", "expected"),
+    [
+        ("QUIRE", {}, "QUIRE"),
+        ("Quire\r", {}, "QUIRE"),
+        ("", dict(attention_backend="QUIRE"), "QUIRE"),
+        ("FLASHINFER", dict(attention_backend="quire"), "QUIRE"),
+        ("QUIRE", dict(attention_backend="TRITON_ATTN"), "TRITON_ATTN"),
+        ("QUIRE", dict(attention_config={"backend": "TRITON_ATTN"}), "TRITON_ATTN"),
+        ("FLASHINFER", {}, None),
+        ("", {}, None),
+    ],
+)
+def test_selection(on_cpu, saved, variable, arguments, expected):
+    assert on_cpu(chosen_backend, saved("llama")[0], variable, **arguments) == expected
+
+
+def unselected(folder):
+    from vllm import EngineArgs, envs
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    register_backend(AttentionBackendEnum.CUSTOM, "another.plugin.Backend")
+    args = EngineArgs(str(folder), attention_backend="QUIRE")
+    assert type(current_platform).__module__.startswith("vllm.")
+    assert AttentionBackendEnum.CUSTOM.get_path() == "another.plugin.Backend"
+    assert engine.VARIABLE not in envs.environment_variables
+    assert {name for name in sys.modules if name.startswith("vllm_plugin")} == {
+        "vllm_plugin",
+        "vllm_plugin.engine",
+    }
+    with pytest.raises(RuntimeError, match="set VLLM_ATTENTION_BACKEND=QUIRE before"):
+        args.create_engine_config()
+    return pickle.dumps(AttentionBackendEnum["QUIRE"])
+
+
+def test_not_selected_it_changes_nothing_and_its_name_unpickles_without_plugins(
+    alone, saved, environment
+):
+    member = alone({}, unselected, saved("llama")[0])
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).get_path())"
+    output = subprocess.check_output([sys.executable, "-c", script], input=member, env=environment)
+    assert output.split()[-1] == b"vllm_plugin.engine.backend.QuireBackend"
+
+
+def platform_beside(builtin, plugin):
+    from vllm.platforms import builtin_platform_plugins
+
+    other = SimpleNamespace(module="another", load=lambda: lambda: plugin)
+    with (
+        mock.patch.dict(builtin_platform_plugins, cuda=lambda: builtin),
+        mock.patch.object(engine, "entry_points", return_value=[other]),
+    ):
+        return engine.cpu_platform()
+
+
+def test_the_cpu_platform_yields_to_any_other(on_cpu):
+    assert on_cpu(platform_beside, None, None).endswith("QuireCpuPlatform")
+    assert on_cpu(platform_beside, "a.Gpu", None) is None
+    assert on_cpu(platform_beside, None, "a.Plugin") is None
+
+
+@pytest.mark.parametrize("installed", ["0.34.2", "0.36.0", "0.350.1", "1.35.0"])
+def test_another_vllm_is_refused_only_when_selected(monkeypatch, installed):
+    monkeypatch.setattr(engine, "version", lambda name: installed)
+    monkeypatch.setattr(engine, "_member", lambda: pytest.fail("vLLM was changed"))
+    monkeypatch.delenv(engine.VARIABLE, raising=False)
+    engine.register.__wrapped__()
+    monkeypatch.setattr(sys, "argv", ["vllm", "serve", "--attention-backend=QUIRE"])
+    with pytest.raises(RuntimeError, match=f"needs vLLM 0.35.x, and {installed} is installed"):
+        engine.register.__wrapped__()
+
+
+def refusals(**needs):
+    import torch
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    from vllm_plugin.engine.backend import QuireBackend
+
+    layer = AttentionSelectorConfig(128, torch.bfloat16, "auto", 64, **needs)
+    return QuireBackend.validate_configuration(device_capability=None, **layer._asdict())
+
+
+@pytest.mark.parametrize(
+    ("need", "name"),
+    [
+        ("use_mla", "MLA"),
+        ("use_batch_invariant", "batch invariance"),
+        ("use_dcp", "DCP"),
+        ("use_pcp", "PCP"),
+        ("use_sparse", "sparse"),
+        ("use_rswa", "R-SWA"),
+        ("use_mm_prefix", "multimodal"),
+    ],
+)
+def test_what_is_not_covered_is_refused_by_name(on_cpu, need, name):
+    (reason,) = on_cpu(refusals, **{need: True})
+    assert name in reason

@@ -1,0 +1,146 @@
+"""What the scheduler and the cache do to attention, on the CPU."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from . import jobs, models
+
+
+@pytest.mark.parametrize("style", ["llama", "gemma-softcap"])
+def test_prefix_caching(on_cpu, saved, style):
+    folder, model = saved(style)
+    shared, *tails = models.prompts(100, 5, 1, 40)
+    first, second = [shared + tails[0]], [shared + tail for tail in tails[1:]]
+    run = on_cpu(jobs.generate, folder, first, second, block_size=16)
+    models.assert_greedy(model, first + second, run.rounds[0] + run.rounds[1])
+    assert [result.cached for result in run.rounds[1]] == [96, 96]
+
+
+def test_preemption(on_cpu, saved):
+    folder, model = saved("llama")
+    prompts = models.prompts(30, 31, 29, 28)
+    small = dict(block_size=16, num_gpu_blocks_override=11, max_model_len=128)
+    run = on_cpu(jobs.generate, folder, prompts, tokens=40, **small)
+    models.assert_greedy(model, prompts, run.rounds[0])
+    assert run.preemptions > 0
+
+
+@pytest.mark.parametrize(
+    ("layout", "block_size"),
+    [("LBNHC", 64), ("LHBNC", 32), ("BLHNC", 48), ("BLNHC", 16), ("BHLNC", 272)],
+)
+def test_layouts_and_block_sizes(on_cpu, saved, layout, block_size):
+    folder, model = saved("llama")
+    prompts = models.prompts(300, 9)
+    variables = {"VLLM_KV_CACHE_LAYOUT": layout}
+    run = on_cpu(jobs.generate, folder, prompts, block_size=block_size, variables=variables)
+    models.assert_greedy(model, prompts, run.rounds[0])
+    assert run.layout == layout
+
+
+def regroup_last_layer(llm):
+    """As a drafter does, whose layers stay in the target's group too."""
+    (builder,) = jobs.builders(llm)
+    last = builder.layer_names[-1:]
+    type(builder)(builder.kv_cache_spec, last, builder.vllm_config, builder.device)
+
+
+def test_windowed_and_full_layers_in_one_group_and_one_of_them_in_a_second(on_cpu, saved):
+    folder, model = saved("gemma-softcap")
+    prompts = models.prompts(90, 9)
+    options = dict(disable_hybrid_kv_cache_manager=True, prepare=regroup_last_layer)
+    run = on_cpu(jobs.generate, folder, prompts, **options)
+    models.assert_greedy(model, prompts, run.rounds[0])
+
+
+def test_layers_share_one_plan_a_step_and_start_up_logs_one_line(on_cpu, saved):
+    run = on_cpu(jobs.generate, saved("llama")[0], models.prompts(20), tokens=3)
+    assert run.steps == [[20], [1], [1]]
+    (line,) = run.log
+    assert "serves 2 layers with the PyTorch fallback (the kernels need an NVIDIA GPU" in line
+
+
+def test_tensor_parallel_in_spawned_workers(alone, saved):
+    folder, model = saved("mistral-window")
+    prompts = models.prompts(70, 9)
+    variables = {
+        "VLLM_ATTENTION_BACKEND": " quire",
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+    run = alone(variables, jobs.generate, folder, prompts, tensor_parallel_size=2)
+    models.assert_greedy(model, prompts, run.rounds[0])
+
+
+def test_sampling_on_the_cpu(on_cpu, saved):
+    """The runner's ops that greedy decoding leaves out."""
+    folder, model = saved("llama")
+    (prompt,) = models.prompts(10)
+    best = int(model(torch.tensor([prompt])).logits[0, -1].argmax())
+    free = dict(max_tokens=8, ignore_eos=True)
+    seeded, again, other, biased, allowed, held = on_cpu(
+        jobs.sample,
+        folder,
+        prompt,
+        free | dict(seed=1),
+        free | dict(seed=1),
+        free | dict(seed=2),
+        free | dict(temperature=0, logit_bias={7: 100}),
+        free | dict(allowed_token_ids=[11, 12], seed=1),
+        dict(temperature=0, min_tokens=4, max_tokens=4, stop_token_ids=[best]),
+    )
+    assert seeded == again != other
+    assert biased == [7] * 8
+    assert set(allowed) <= {11, 12}
+    assert len(held) == 4 and best not in held
+
+
+@pytest.fixture(scope="module")
+def unquantised(on_cpu, saved):
+    return on_cpu(jobs.generate, saved("llama")[0], [], dtype="bfloat16", block_size=16)
+
+
+@pytest.mark.parametrize(
+    ("cache", "layout", "gain"),
+    [
+        ("fp8", "LBHNC", 2),
+        ("fp8_e5m2", "LBNHC", 2),
+        ("nvfp4", "LBHNC", 32 / 9),
+        ("nvfp4", "BLNHC", 32 / 9),
+    ],
+)
+def test_quantised_cache(on_cpu, saved, unquantised, cache, layout, gain):
+    """The engine equals transformers with its keys and values rounded to the same format."""
+    folder, _ = saved("llama")
+    prompts = models.prompts(40, 7)
+    scales = (0.5, 2.0) if cache == "nvfp4" else ([0.5, 0.03], [3.0, 0.25])
+    options = dict(kv_cache_dtype=cache, block_size=16, max_num_batched_tokens=32)
+    options |= dict(prepare=partial(jobs.load_scales, *scales))
+    variables = {"VLLM_KV_CACHE_LAYOUT": layout}
+    run = on_cpu(jobs.generate, folder, prompts, tokens=6, variables=variables, **options)
+    # A value that falls the other way at a rounding boundary moves the result a little.
+    rounded = models.logprob_error(models.with_cache(folder, cache, scales), prompts, run.rounds[0])
+    assert rounded < models.logprob_error(saved("llama")[1], prompts, run.rounds[0]) / 10
+    assert run.capacity / unquantised.capacity == pytest.approx(gain, rel=0.002)
+
+
+@pytest.mark.parametrize(
+    ("style", "options", "reason"),
+    [
+        ("llama", dict(block_size=24), "block_size not supported"),
+        ("llama", dict(kv_cache_dtype="int8_per_token_head"), "kv_cache_dtype not supported"),
+        ("llama", dict(hf_overrides={"head_dim": 20}), "head_size not supported"),
+        ("phi3-96", dict(kv_cache_dtype="nvfp4"), "head_size is 96; with nvfp4 keys"),
+        ("llama", dict(variables={"QUIRE_NO_FALLBACK": "1"}), "QUIRE_NO_FALLBACK is set"),
+        (
+            "llama",
+            dict(kv_cache_dtype="nvfp4", variables={"VLLM_KV_CACHE_LAYOUT": "LHBNC"}),
+            "unset VLLM_KV_CACHE_LAYOUT",
+        ),
+    ],
+)
+def test_refused_at_start_up(on_cpu, saved, style, options, reason):
+    with pytest.raises((ValueError, RuntimeError), match=reason):
+        on_cpu(jobs.generate, saved(style)[0], **options)
