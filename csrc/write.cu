@@ -81,7 +81,7 @@ QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
 
 // One block for each token.
 template <class T, class Format>
-__global__ void __launch_bounds__(kMaxThreads) write(const __grid_constant__ WriteParams params) {
+__global__ void __launch_bounds__(kMaxThreads) write_cache(const __grid_constant__ WriteParams params) {
   constexpr int kCount = kValues<Format>;
   ptx::await_predecessor();
   const Cache& cache = params.cache;
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kMaxThreads) write(const __grid_constant__ Wri
 template <class T, class Format>
 void launch_as(const Context& context, const WriteParams& params) {
   const int groups = params.kv_heads * (params.head_size + params.head_size_v) / kValues<Format>;
-  context.launch(write<T, Format>, {params.tokens, least(round_up(groups, 32), kMaxThreads), 0},
+  context.launch(write_cache<T, Format>, {params.tokens, least(round_up(groups, 32), kMaxThreads), 0},
                  params);
 }
 

@@ -20,7 +20,7 @@ struct StripPages {
       : first_key(tile * kKeys) {
     each_strip(warp, [&](int turn, int strip) {
       const int keys = tile < piece.tiles.end ? kStripKeys : 0;
-      pages[turn] = {params, piece, first_key + strip * kStripKeys, keys};
+      pages[turn] = PageLookup<kPaged>(params, piece, first_key + strip * kStripKeys, keys);
     });
   }
 

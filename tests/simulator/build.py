@@ -1,0 +1,78 @@
+"""Compiles the variants of tests/configs for the simulator, with the host's compiler."""
+
+import fcntl
+import os
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+
+from vllm_plugin.builder.jobs import job_count
+from vllm_plugin.builder.units import parse_dtypes, translation_units
+from vllm_plugin.config_file import read_decode, read_prefill
+
+ROOT = Path(__file__).parents[2]
+WORKDIR = ROOT / "build" / "simulator"
+
+FLAGS = [
+    *("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"),
+    "-U_FORTIFY_SOURCE",  # Its longjmp refuses to change stacks.
+    *("-I.", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")),
+    *shlex.split(os.environ.get("CXXFLAGS", "")),
+]
+
+RULES = """\
+rule compile
+  command = $cxx $level -MD -MF $out.d -x c++ -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = $in
+rule link
+  command = $cxx -shared $in -o $out
+  description = $out
+"""
+
+
+def _write_if_changed(name, text):
+    path = WORKDIR / name
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+
+
+def _stage():
+    """Lays the simulator over csrc/, and returns each source with its optimisation level."""
+    model = Path(__file__).parent
+    shutil.copytree(ROOT / "csrc", WORKDIR, dirs_exist_ok=True, ignore=shutil.ignore_patterns("ptx"))
+    for path in [*model.glob("*.h"), *model.glob("*.cpp")]:
+        shutil.copy2(path, WORKDIR)
+    for header in (ROOT / "csrc" / "ptx").iterdir():
+        _write_if_changed(f"ptx/{header.name}", '#include "ptx.h"\n')
+
+    configs = ROOT / "tests" / "configs"
+    variants = [*read_prefill(configs / "prefill.conf"), *read_decode(configs / "decode.conf")]
+    units = translation_units(variants, parse_dtypes((configs / "dtypes.txt").read_text()), True)
+    for unit in units:
+        _write_if_changed(f"{unit.name}.cu", unit.text)
+    sources = {path.name: "-O1" for path in sorted((ROOT / "csrc").glob("*.c*"))}
+    sources |= {f"{unit.name}.cu": "-O1" for unit in units}
+    return sources | {path.name: "-O3" for path in sorted(model.glob("*.cpp"))}
+
+
+def build():
+    """The path of the module, which is rebuilt as far as its sources have changed."""
+    WORKDIR.mkdir(parents=True, exist_ok=True)
+    with open(WORKDIR / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        sources = _stage()
+        compiler = shlex.join([os.environ.get("CXX", "g++"), *FLAGS]).replace("$", "$$")
+        lines = [f"cxx = {compiler}", RULES]
+        lines += [f"build {name}.o: compile {name}\n  level = {o}" for name, o in sources.items()]
+        lines += [f"build _C.so: link {' '.join(f'{name}.o' for name in sources)}\n"]
+        _write_if_changed("build.ninja", "\n".join(lines))
+        subprocess.run([Path(ninja.BIN_DIR, "ninja"), f"-j{job_count()}"], cwd=WORKDIR, check=True)
+    return WORKDIR / "_C.so"

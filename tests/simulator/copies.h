@@ -1,0 +1,35 @@
+// cp.async, TMA and mbarriers. A copy poisons its target when it starts, and lands when it likes.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+
+#include "machine.h"
+
+namespace sim {
+
+void copy_async(void* to, const void* from, int bytes, bool live);
+void commit_copies();
+void await_copies(unsigned pending);
+
+class Barrier {
+ public:
+  void init(int arrivals);
+  void arrive() { arrive_expecting(0); }
+  void arrive_expecting(int bytes);
+  void receive(int bytes);
+  void await(int parity);
+
+ private:
+  int32_t bytes_;
+  uint8_t arrivals_, pending_;
+  uint16_t phase_;
+};
+
+// Where the 128-byte swizzle puts a byte of shared memory.
+inline char* swizzled(uint32_t offset) { return shared_memory + (offset ^ (offset >> 7 & 7) << 4); }
+
+void load_box(void* to, const CUtensorMap& map, Barrier& barrier, std::array<int, 4> corner);
+
+}  // namespace sim

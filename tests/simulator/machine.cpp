@@ -1,0 +1,243 @@
+#include "machine.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <bitset>
+#include <random>
+#include <vector>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace sim {
+
+alignas(1024) char shared_memory[kMaxSharedBytes];
+
+namespace {
+
+struct Thread {
+  jmp_buf place;
+  const uint16_t* awaited;
+  uint16_t seen;
+  bool started, running, awaited_predecessor;
+  alignas(16) char stack[256 * 1024];
+
+  bool ready() const { return running && (!awaited || *awaited != seen); }
+};
+
+struct Warp {
+  void* items[32];
+  void (*act)(void* const*);
+  int present;
+  uint16_t meetings;
+};
+
+struct NamedBarrier {
+  std::bitset<kMaxThreads> arrived;
+  uint16_t phase;
+};
+
+struct Block {
+  Warp warps[kMaxThreads / 32] = {};
+  NamedBarrier barriers[16] = {};
+  std::vector<std::function<void()>> events;
+  int running = 0, shared_bytes = 0;
+};
+
+Thread threads[kMaxThreads];
+Block block;
+jmp_buf scheduler;
+const std::function<void()>* body;
+std::minstd_rand random;
+std::string failure;
+uint64_t blocks_run = 0;
+
+Thread& self() { return threads[threadIdx.x]; }
+
+void yield() {
+  if (!_setjmp(self().place)) _longjmp(scheduler, 1);
+}
+
+// A fiber serves every launch, because making one costs a system call.
+void fiber() {
+  for (;;) {
+    (*body)();
+    require(self().awaited_predecessor, "a thread ended before the previous kernel might have");
+    self().running = false;
+    --block.running;
+    yield();
+  }
+}
+
+void resume(int index) {
+  Thread& thread = threads[threadIdx.x = index];
+  if (_setjmp(scheduler)) return;
+  thread.awaited = nullptr;
+  if (thread.started) _longjmp(thread.place, 1);
+  thread.started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = thread.stack, .ss_flags = 0, .ss_size = sizeof(thread.stack)};
+  makecontext(&context, fiber, 0);
+  setcontext(&context);
+}
+
+// Gives each lane that is ready a turn, and says whether any was.
+bool step_warp(int warp) {
+  const int order = random() % 32;
+  bool moved = false;
+  for (int lane = 0; lane < 32 && failure.empty(); ++lane) {
+    const int index = 32 * warp + (lane ^ order);
+    if (threads[index].ready()) resume(index), moved = true;
+  }
+  return moved;
+}
+
+bool run_event() {
+  if (block.events.empty()) return false;
+  std::swap(block.events[random() % block.events.size()], block.events.back());
+  block.events.back()();
+  block.events.pop_back();
+  return true;
+}
+
+// A warp runs for anything from one step to thousands, so each gets far ahead of the others.
+bool run_some_warp() {
+  const int warps = blockDim.x / 32, first = random() % warps;
+  for (int i = 0; i < warps; ++i) {
+    const int warp = (first + i) % warps;
+    if (!step_warp(warp)) continue;
+    for (int steps = 1 << random() % 12; steps > 0 && step_warp(warp);) --steps;
+    return true;
+  }
+  return false;
+}
+
+void run_block(int shared_bytes) {
+  ++blocks_run;
+  block = {.running = int(blockDim.x), .shared_bytes = shared_bytes};
+  memset(shared_memory, kPoison, shared_bytes);
+  for (unsigned i = 0; i < blockDim.x; ++i) {
+    threads[i].running = true;
+    threads[i].awaited = nullptr;
+    threads[i].awaited_predecessor = false;
+  }
+  while (block.running && failure.empty()) {
+    if (coin()) run_event();
+    if (!run_some_warp() && !run_event()) failure = "deadlock";
+  }
+  if (!failure.empty()) return;
+  if (!block.events.empty()) failure = "the block ended with a copy in flight";
+  for (const NamedBarrier& barrier : block.barriers) {
+    if (barrier.arrived.any()) failure = "the block ended with a barrier half arrived at";
+  }
+}
+
+struct Trade {
+  uint64_t given, taken;
+  int from;
+};
+
+void trade(Trade* const* lanes) {
+  for (int i = 0; i < 32; ++i) lanes[i]->taken = lanes[lanes[i]->from]->given;
+}
+
+void vote(bool* const* lanes) {
+  bool any = false;
+  for (int i = 0; i < 32; ++i) any |= *lanes[i];
+  for (int i = 0; i < 32; ++i) *lanes[i] = any;
+}
+
+struct Arrival {
+  NamedBarrier& barrier;
+  unsigned count;
+  uint16_t phase;
+};
+
+void arrive(Arrival* const* lanes) {
+  NamedBarrier& barrier = lanes[0]->barrier;
+  for (int i = 0; i < 32; ++i) {
+    const int thread = threadIdx.x / 32 * 32 + i;
+    require(&lanes[i]->barrier == &barrier, "a warp's lanes are at different barriers");
+    require(!barrier.arrived[thread], "a warp arrived twice in one phase");
+    barrier.arrived[thread] = true;
+    lanes[i]->phase = barrier.phase;
+  }
+  if (barrier.arrived.count() == lanes[0]->count) barrier.arrived.reset(), ++barrier.phase;
+}
+
+}  // namespace
+
+std::string run_grid(int blocks, int count, int shared_bytes, const std::function<void()>& kernel) {
+  gridDim = blocks, blockDim = count, body = &kernel;
+  failure.clear();
+  const bool backwards = coin();
+  for (int i = 0; i < blocks; ++i) {
+    blockIdx = backwards ? blocks - 1 - i : i;
+    run_block(shared_bytes);
+    if (failure.empty()) continue;
+    for (Thread& thread : threads) thread.started = false;
+    return "block " + std::to_string(blockIdx.x) + ": " + failure;
+  }
+  return "";
+}
+
+void fail(const char* rule) {
+  failure = "thread " + std::to_string(threadIdx.x) + ": " + rule;
+  _longjmp(scheduler, 1);
+}
+
+bool coin() { return random() >> 8 & 1; }
+
+uint64_t block_serial() { return blocks_run; }
+
+void sleep_until_changed(const uint16_t& counter) {
+  self().awaited = &counter;
+  self().seen = counter;
+  yield();
+}
+
+void later(std::function<void()> event) { block.events.push_back(std::move(event)); }
+
+void note_predecessor_awaited() { self().awaited_predecessor = true; }
+
+uint32_t shared_offset(const void* pointer, int bytes, int alignment) {
+  const int64_t offset = static_cast<const char*>(pointer) - shared_memory;
+  require(offset >= 0 && offset + bytes <= block.shared_bytes, "outside shared memory");
+  require(offset % alignment == 0, "misaligned shared memory");
+  return offset;
+}
+
+void meet_untyped(void* mine, void (*act)(void* const*)) {
+  Warp& warp = block.warps[threadIdx.x / 32];
+  require(warp.present == 0 || warp.act == act, "a warp's lanes are at different instructions");
+  warp.act = act;
+  warp.items[threadIdx.x % 32] = mine;
+  if (++warp.present < 32) return sleep_until_changed(warp.meetings);
+  act(warp.items);
+  warp.present = 0;
+  ++warp.meetings;
+}
+
+void sync_warp() {
+  meet_untyped(nullptr, [](void* const*) {});
+}
+
+uint64_t shuffle(uint64_t value, int from) {
+  Trade mine = {value, 0, from};
+  meet<Trade, trade>(mine);
+  return mine.taken;
+}
+
+bool any_lane(bool value) {
+  meet<bool, vote>(value);
+  return value;
+}
+
+void named_barrier(int id, int count, bool wait) {
+  Arrival mine = {block.barriers[id], unsigned(count), 0};
+  meet<Arrival, arrive>(mine);
+  if (wait && mine.barrier.phase == mine.phase) sleep_until_changed(mine.barrier.phase);
+}
+
+}  // namespace sim

@@ -1,0 +1,67 @@
+// A GPU's threads as fibers. Blocks run one after another, and their warps in a seeded random
+// order, so code that leans on timing gives wrong numbers or a reported deadlock.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <string>
+
+struct dim3 {
+  unsigned x;
+  dim3(unsigned x = 1) : x(x) {}
+};
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace sim {
+
+constexpr int kMaxThreads = 512, kMaxSharedBytes = 227 * 1024;
+
+// Unwritten shared memory, and that of a copy in flight: NaN in every float format but E2M1.
+constexpr int kPoison = 0xFF;
+
+// Returns why the grid failed, or nothing.
+std::string run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
+
+[[noreturn]] void fail(const char* rule);
+
+inline void require(bool holds, const char* rule) {
+  if (!holds) fail(rule);
+}
+
+bool coin();
+
+// Differs for every block that has run.
+uint64_t block_serial();
+
+void sleep_until_changed(const uint16_t& counter);
+
+// Runs `event` at some later time, as a copy engine would.
+void later(std::function<void()> event);
+
+void note_predecessor_awaited();
+
+extern char shared_memory[kMaxSharedBytes];
+
+// The offset of `bytes` of shared memory, which must be within the block's and so aligned.
+uint32_t shared_offset(const void* pointer, int bytes, int alignment);
+
+// Every lane of the warp brings an item to the same `act`, which then runs once on all 32.
+void meet_untyped(void* mine, void (*act)(void* const*));
+
+template <class Item, void (*kAct)(Item* const*)>
+void meet(Item& mine) {
+  meet_untyped(&mine, [](void* const* lanes) { kAct(reinterpret_cast<Item* const*>(lanes)); });
+}
+
+void sync_warp();
+
+// The value of another lane.
+uint64_t shuffle(uint64_t value, int from);
+
+bool any_lane(bool value);
+
+void named_barrier(int id, int threads, bool wait);
+
+}  // namespace sim

@@ -1,0 +1,127 @@
+// Stands in for every header of csrc/ptx/.
+#pragma once
+
+#include <type_traits>
+
+#include "common/types.cuh"
+#include "copies.h"
+#include "params.h"
+#include "tensor_cores.h"
+
+namespace quire::ptx {
+
+template <class T>
+sim::Values values() {
+  return std::is_same_v<T, Bf16> ? sim::kBf16Values : sim::kFp16Values;
+}
+
+inline float flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float log2(float x) { return log2f(flush(x)); }
+inline float reciprocal(float x) { return flush(1 / flush(x)); }
+
+inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const int8_t byte = (uint64_t(high) << 32 | low) >> 8 * (selector & 7);
+    word |= uint32_t(uint8_t(selector & 8 ? byte >> 7 : byte)) << 8 * i;
+  }
+  return word;
+}
+
+template <class T>
+uint32_t narrow(float value) {
+  if (value != value) return 0x7FFF;
+  if (std::is_same_v<T, Fp16>) return std::bit_cast<uint16_t>(_Float16(value));
+  const uint32_t bits = __float_as_uint(value);
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T>
+uint32_t pack(float low, float high) {
+  return narrow<T>(low) | narrow<T>(high) << 16;
+}
+
+template <class T>
+float to_float(uint16_t bits) {
+  return values<T>()[bits];
+}
+
+template <class T>
+uint32_t multiply(uint32_t a, uint32_t b) {
+  return pack<T>(to_float<T>(a) * to_float<T>(b), to_float<T>(a >> 16) * to_float<T>(b >> 16));
+}
+
+template <class Storage>
+Storage& shared_memory() {
+  sim::shared_offset(sim::shared_memory, sizeof(Storage), 1);
+  return *reinterpret_cast<Storage*>(sim::shared_memory);
+}
+
+inline uint32_t shared_address(const void* pointer) { return sim::shared_offset(pointer, 1, 1); }
+inline void await_predecessor() { sim::note_predecessor_awaited(); }
+
+using sim::Barrier, sim::commit_copies, sim::commit_products, sim::transpose;
+
+template <int kBytes>
+void copy_async(void* to, const void* from, bool live) {
+  sim::copy_async(to, from, kBytes, live);
+}
+
+template <int kPending>
+void await_copies() {
+  sim::await_copies(kPending);
+}
+
+template <bool kTranspose>
+void load_matrices(uint32_t (&m)[4], const uint4* row) {
+  sim::load_matrices(m, row, kTranspose);
+}
+
+template <class T>
+void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  sim::mma(values<T>(), d, a, b0, b1);
+}
+
+inline void fence_async_proxy() {}
+inline void named_sync(int id, int threads) { sim::named_barrier(id, threads, true); }
+inline void named_arrive(int id, int threads) { sim::named_barrier(id, threads, false); }
+
+template <int kRegisters>
+void shrink_registers() {
+  sim::sync_warp();
+}
+
+template <int kRegisters>
+void grow_registers() {
+  sim::sync_warp();
+}
+
+inline void prefetch_map(const CUtensorMap&) {}
+
+inline void load_box(void* to, const CUtensorMap& map, Barrier& barrier, int column, int head,
+                     int token, int page) {
+  sim::load_box(to, map, barrier, {column, head, token, page});
+}
+
+inline void begin_products() { sim::fence_products(); }
+
+template <int kPending>
+void await_products() {
+  sim::await_products(kPending);
+}
+
+template <class Value, int kCount>
+void pin(Value (&)[kCount]) {}
+
+template <class T, int kSums>
+void wgmma_shared(float (&d)[kSums], uint64_t a, uint64_t b, bool add) {
+  sim::start_product({values<T>(), d, 2 * kSums, nullptr, a, b, add});
+}
+
+template <class T, int kSums>
+void wgmma_held(float (&d)[kSums], const uint32_t* a, uint64_t b, bool add) {
+  sim::start_product({values<T>(), d, 2 * kSums, a, 0, b, add});
+}
+
+}  // namespace quire::ptx
