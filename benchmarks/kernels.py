@@ -1,0 +1,8 @@
+"""Time Quire beside the other attention kernels: the same as `quire bench`."""
+
+import sys
+
+from vllm_plugin.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["bench", *sys.argv[1:]]))

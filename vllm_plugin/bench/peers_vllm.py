@@ -1,0 +1,117 @@
+"""The attention kernels that come with vLLM, called as its backends call them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .case import Cache, Case
+from .contender import FP8_TOLERANCE, Contender, Unsupported
+from .targets import FA3, TRITON
+
+
+class _VllmKernel(Contender):
+    """Both kernels take FP8 queries over an FP8 cache, and share these arguments."""
+
+    def __init__(self, case: Case) -> None:
+        spec = case.spec
+        if spec.kv_dtype not in (spec.dtype, torch.float8_e4m3fn):
+            raise Unsupported("takes only 16-bit and FP8 E4M3 caches")
+        if spec.head_size != spec.head_size_v:
+            raise Unsupported("is timed only with keys and values of one size")
+        super().__init__(case)
+        self.fp8 = spec.kv_dtype != spec.dtype
+        if self.fp8:
+            self.tolerance = FP8_TOLERANCE
+        left = spec.window[0]
+        self.window = (left, 0 if left >= 0 else -1)
+        self.descale = case.unit_scale.expand(len(case.workload.requests), spec.num_kv_heads)
+        self.arguments: dict[str, Any] = {
+            "q": case.q.to(spec.kv_dtype),
+            "out": self.out,
+            "cu_seqlens_q": case.cu_seqlens_q,
+            "max_seqlen_q": case.max_seqlen_q,
+            "seqused_k": case.seqused_k,
+            "max_seqlen_k": case.max_seqlen_k,
+            "block_table": case.block_table,
+            "softmax_scale": spec.head_size**-0.5,
+            "causal": True,
+            "window_size": self.window,
+            "softcap": 0.0,
+            "k_descale": self.descale,
+            "v_descale": self.descale,
+        }
+        self.attend: Callable[..., object]
+
+    def call(self, cache: Cache) -> None:
+        self.attend(k=cache.k, v=cache.v, **self.arguments)
+
+
+class FlashAttention3(_VllmKernel):
+    name, plans = FA3, True
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        from vllm import vllm_flash_attn
+
+        if reason := vllm_flash_attn.fa_version_unsupported_reason(3):
+            raise Unsupported(reason)
+        self.attend = vllm_flash_attn.flash_attn_varlen_func
+        self.schedule = vllm_flash_attn.get_scheduler_metadata
+        # vLLM bounds the splits of the steps that it captures, and leaves the others free.
+        self.num_splits = 32 if case.workload.tokens <= 512 else 0
+        self.arguments |= {
+            "fa_version": 3,
+            "num_splits": self.num_splits,
+            "q_descale": self.descale,
+            "s_aux": case.sinks,
+        }
+
+    def plan(self) -> None:
+        case, spec = self.case, self.case.spec
+        self.arguments["scheduler_metadata"] = self.schedule(
+            batch_size=len(case.workload.requests),
+            max_seqlen_q=case.max_seqlen_q,
+            max_seqlen_k=case.max_seqlen_k,
+            num_heads_q=spec.num_heads,
+            num_heads_kv=spec.num_kv_heads,
+            headdim=spec.head_size,
+            cache_seqlens=case.seqused_k,
+            qkv_dtype=spec.kv_dtype,
+            cu_seqlens_q=case.cu_seqlens_q,
+            page_size=case.block_size,
+            causal=True,
+            window_size=self.window,
+            num_splits=self.num_splits,
+        )
+
+
+class Triton(_VllmKernel):
+    name = TRITON
+
+    # vLLM's backend splits keys into 16 segments while a grid would have up to 128 blocks.
+    _SEGMENTS, _GRID = 16, 128
+
+    def __init__(self, case: Case) -> None:
+        super().__init__(case)
+        from vllm.v1.attention.ops.triton_unified_attention import (
+            MAX_3D_QUERY_LEN,
+            unified_attention,
+        )
+        from vllm.v1.kv_cache_interface import KVQuantMode
+
+        self.attend = unified_attention
+        spec = case.spec
+        threshold = max(1, self._GRID // spec.num_kv_heads)
+        partial = (threshold * MAX_3D_QUERY_LEN, spec.num_heads, self._SEGMENTS)
+        padded_size = 1 << (spec.head_size - 1).bit_length()
+        self.arguments |= {
+            "q_descale": case.unit_scale if self.fp8 else None,
+            "kv_quant_mode": KVQuantMode.FP8_PER_TENSOR if self.fp8 else KVQuantMode.NONE,
+            "sinks": case.sinks,
+            "seq_threshold_3D": threshold,
+            "num_par_softmax_segments": self._SEGMENTS,
+            "softmax_segm_output": torch.empty(*partial, padded_size, device=case.place),
+            "softmax_segm_max": torch.empty(partial, device=case.place),
+            "softmax_segm_expsum": torch.empty(partial, device=case.place),
+        }

@@ -1,0 +1,65 @@
+"""Exact attention over the stored values, to check each contender's output with."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .case import Case
+
+_ROWS_PER_REQUEST = 64
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Relative to the exact norm: of all rows together, and of the worst head of any token."""
+
+    overall: float
+    worst_row: float
+
+
+def compare(got: Tensor, want: Tensor) -> Errors:
+    misses, norms = (got.double() - want).norm(dim=-1), want.norm(dim=-1)
+    if not misses.isfinite().all():
+        return Errors(math.inf, math.inf)
+    return Errors(float(misses.norm() / norms.norm()), float((misses / norms).max()))
+
+
+class Reference:
+    """The last layer's output in float64, for rows spread evenly over every request."""
+
+    def __init__(self, case: Case) -> None:
+        rows, outputs = [], []
+        for request, (queries, _) in enumerate(case.workload.requests):
+            count = min(queries, _ROWS_PER_REQUEST)
+            picked = torch.arange(count, device=case.place) * (queries - 1) // max(1, count - 1)
+            rows.append(case.starts[request] + picked)
+            outputs.append(_attend(case, request, picked))
+        self.rows, self.output = torch.cat(rows), torch.cat(outputs)
+
+    def errors(self, out: Tensor) -> Errors:
+        """Infinite if any element, in the sample or not, is not finite."""
+        if not out.isfinite().all():
+            return Errors(math.inf, math.inf)
+        return compare(out[self.rows], self.output)
+
+
+def _attend(case: Case, request: int, picked: Tensor) -> Tensor:
+    spec = case.spec
+    queries, keys = case.workload.requests[request]
+    first = case.workload.first_key(keys - queries)
+    k, v = case.caches[-1].read(*case.slots(request, first, keys))
+    q = case.q[case.starts[request] + picked].double() * spec.head_size**-0.5
+    behind = (keys - queries + picked)[:, None] - torch.arange(first, keys, device=case.place)
+    hidden = (behind < 0) | (behind > spec.reach[0])
+
+    outputs = []
+    for kv_head in range(spec.num_kv_heads):
+        heads = slice(kv_head * spec.group, (kv_head + 1) * spec.group)
+        scores = (q[:, heads] @ k[:, kv_head].double().T).masked_fill(hidden[:, None], -math.inf)
+        lse = scores.logsumexp(-1)
+        if case.sinks is not None:
+            lse = lse.logaddexp(case.sinks[heads].double())
+        outputs.append((scores - lse[..., None]).exp() @ v[:, kv_head].double())
+    return torch.cat(outputs, 1)

@@ -1,0 +1,102 @@
+"""The kernel benchmark's results as text."""
+
+from collections.abc import Iterator
+
+from .output import describe, table
+from .results import Outcome, Results, Row, good_times
+from .targets import PEERS, QUIRE
+
+
+def _time(outcome: Outcome) -> str:
+    if outcome["status"] == "ok":
+        return f"{outcome['us']:.1f}"
+    return "-" if outcome["status"] == "skipped" else outcome["status"]
+
+
+def _ratio(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}x"
+
+
+def _row(row: Row, peers: list[str]) -> Iterator[str]:
+    ours = row["outcomes"][QUIRE]
+    yield from (row["group"], row["name"], _time(ours))
+    for peer in peers:
+        ratio = f" ({_ratio(row['ratios'][peer])})" if peer in row["ratios"] else ""
+        yield _time(row["outcomes"][peer]) + ratio
+    yield from (f"{row['floor_us']:.1f}", _ratio(row["over_floor"]))
+    yield f"{ours['error']:.2%}" if "error" in ours else "-"
+
+
+def _attention(results: Results) -> Iterator[str]:
+    rows, ceilings = results["rows"], results["ceilings"]
+    peers = [peer for peer in PEERS if any(peer in good_times(row["outcomes"]) for row in rows)]
+    yield (
+        "Microseconds per call, and in brackets the peer's time over Quire's.\n"
+        f"The floor assumes {ceilings['tb_per_s']:g} TB/s and {ceilings['tflops']:g} TFLOP/s."
+    )
+    header = ["Group", "Workload", QUIRE, *peers, "Floor", "Over floor", "Error"]
+    yield table(header, [list(_row(row, peers)) for row in rows], labels=2)
+
+    yield "Geometric means, against the peers that ran every row. Targets are for an H100."
+    lines = [
+        [
+            group["name"],
+            str(group["rows"]),
+            *(_ratio(group["means"].get(peer)) for peer in peers),
+            "-" if results["model"] else f"{group['target']}x {group['peer']}",
+            group["verdict"],
+        ]
+        for group in results["groups"]
+    ]
+    yield table(["Group", "Rows", *peers, "Target", "Verdict"], lines, labels=1)
+    yield "\n".join(f"{g['name']}: {why}" for g in results["groups"] for why in g["reasons"])
+
+    plans: dict[str, list[float]] = {}
+    for row in rows:
+        for name, outcome in row["outcomes"].items():
+            if "plan_us" in outcome:
+                plans.setdefault(name, []).append(outcome["plan_us"])
+    if plans:
+        ranges = (f"{name} {min(times):.0f} to {max(times):.0f}" for name, times in plans.items())
+        yield f"Planning, not included above, in microseconds per step: {', '.join(ranges)}."
+
+
+def _overheads(results: Results) -> str:
+    lines = [
+        [
+            row["name"],
+            row["peer"],
+            _time(row["outcomes"][QUIRE]),
+            _time(row["outcomes"][row["peer"]]),
+            f"{row['budget_us']:g}" if row["budget_us"] else "the peer's",
+            row["verdict"],
+        ]
+        for row in results["overheads"]
+    ]
+    return table(["Overhead", "Peer", "Quire, us", "Peer, us", "Limit", "Verdict"], lines, labels=2)
+
+
+def _notes(results: Results) -> str:
+    """Each distinct reason for a missing time, once."""
+    named = [(f"{row['group']} {row['name']}", row["outcomes"]) for row in results["rows"]]
+    named += [(row["name"], row["outcomes"]) for row in results["overheads"]]
+    places: dict[tuple[str, str, str], list[str]] = {}
+    for place, outcomes in named:
+        for name, outcome in outcomes.items():
+            if "note" in outcome:
+                first_line = outcome["note"].partition("\n")[0]
+                places.setdefault((name, outcome["status"], first_line), []).append(place)
+    return "\n".join(
+        f"{name}, {status} on {rows[0] if len(rows) == 1 else f'{len(rows)} rows'}: {note}"
+        for (name, status, note), rows in places.items()
+    )
+
+
+def render(results: Results) -> str:
+    setting = filter(None, (results["model"], f"{results['layout']}-major pages"))
+    parts = [f"{describe(results['machine'])}\n{', '.join(setting)}, {results['rounds']} rounds"]
+    if results["rows"]:
+        parts += _attention(results)
+    if results["overheads"]:
+        parts.append(_overheads(results))
+    return "\n\n".join(filter(None, [*parts, _notes(results)]))
