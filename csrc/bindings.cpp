@@ -43,9 +43,10 @@ void bind_params(py::module_& m) {
       py::init([](uintptr_t data, int64_t page, int64_t token, int64_t head) {
         return View{reinterpret_cast<char*>(data), page, token, head};
       }));
-  bind_struct<Factors>(m, "Factors").def(py::init([](uintptr_t data, int64_t request, int64_t head) {
-    return Factors{reinterpret_cast<const float*>(data), request, head};
-  }));
+  bind_struct<Factors>(m, "Factors")
+      .def(py::init([](uintptr_t data, int64_t request, int64_t head) {
+        return Factors{reinterpret_cast<const float*>(data), request, head};
+      }));
   bind_struct<Tiling>(m, "Tiling").def(py::init());
   {
     using S = Cache;
@@ -60,8 +61,9 @@ void bind_params(py::module_& m) {
                    FIELD(decode), FIELD(signature))
         .def(py::init())
         .def("schedule_bytes", &Schedule::bytes)
-        .def("partial_bytes",
-             [](const Layer& layer) { return sizeof(float) * slot_offset(layer, slot_count(layer)); });
+        .def("partial_bytes", [](const Layer& layer) {
+          return sizeof(float) * slot_offset(layer, slot_count(layer));
+        });
   }
   {
     using S = PlanParams;
@@ -73,10 +75,10 @@ void bind_params(py::module_& m) {
   {
     using S = AttentionParams;
     bind_struct<S>(m, "AttentionParams", FIELD(schedule), FIELD(partials), FIELD(requests),
-                   FIELD(tokens), FIELD(q), FIELD(out), FIELD(lse), FIELD(cache), FIELD(block_table),
-                   FIELD(table_stride), FIELD(table_width), FIELD(softmax_scale), FIELD(softcap),
-                   FIELD(q_descale), FIELD(k_descale), FIELD(v_descale), FIELD(alibi_slopes),
-                   FIELD(sinks), FIELD(float_sinks))
+                   FIELD(tokens), FIELD(q), FIELD(out), FIELD(lse), FIELD(cache),
+                   FIELD(block_table), FIELD(table_stride), FIELD(table_width),
+                   FIELD(softmax_scale), FIELD(softcap), FIELD(q_descale), FIELD(k_descale),
+                   FIELD(v_descale), FIELD(alibi_slopes), FIELD(sinks), FIELD(float_sinks))
         .def(py::init(&for_layer<S>));
   }
   {

@@ -38,7 +38,8 @@ Tiling make_tiling(const Context& context, const Kernel& kernel, const Layer& la
           .blocks = least(blocks_per_sm * sm_count, kMaxBlocks)};
 }
 
-void attend(const Context& context, const AttentionParams& params, const std::vector<int>& kernels) {
+void attend(const Context& context, const AttentionParams& params,
+            const std::vector<int>& kernels) {
   for (const int index : kernels) {
     const Kernel& kernel = compiled_kernels().at(index);
     const Tiling& tiling = kernel.prefill ? params.layer.prefill : params.layer.decode;

@@ -172,11 +172,13 @@ class Planner {
       Request request = {};
       if (place < count) {
         request = list[place];
-        request.splits = split_count(prefill_tiles(request).begin, tiles, blocks, params_.max_splits);
+        request.splits =
+            split_count(prefill_tiles(request).begin, tiles, blocks, params_.max_splits);
       }
       const int64_t mine = unit_count(layer_, layer_.prefill, request) * request.splits;
       request.start = pieces.add(mine);
-      request.first_slot = first_prefill_slot(layer_) + int(slots.add(request.splits > 1 ? mine : 0));
+      request.first_slot =
+          first_prefill_slot(layer_) + int(slots.add(request.splits > 1 ? mine : 0));
       if (place < count) list[place] = request;
     }
     header_.prefill_pieces = unsigned(pieces.total);

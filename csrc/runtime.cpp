@@ -36,7 +36,8 @@ DeviceState make_state() {
 
 const DeviceState& state_of(int device) {
   const auto found = devices.find(device);
-  return found != devices.end() ? found->second : devices.emplace(device, make_state()).first->second;
+  return found != devices.end() ? found->second
+                                : devices.emplace(device, make_state()).first->second;
 }
 
 }  // namespace

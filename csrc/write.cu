@@ -81,7 +81,8 @@ QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
 
 // One block for each token.
 template <class T, class Format>
-__global__ void __launch_bounds__(kMaxThreads) write_cache(const __grid_constant__ WriteParams params) {
+__global__ void __launch_bounds__(kMaxThreads)
+    write_cache(const __grid_constant__ WriteParams params) {
   constexpr int kCount = kValues<Format>;
   ptx::await_predecessor();
   const Cache& cache = params.cache;
@@ -91,7 +92,8 @@ __global__ void __launch_bounds__(kMaxThreads) write_cache(const __grid_constant
     return;
   }
   const int page = int(slot / cache.page_size), token = int(slot % cache.page_size);
-  const int key_groups = params.head_size / kCount, groups = key_groups + params.head_size_v / kCount;
+  const int key_groups = params.head_size / kCount,
+            groups = key_groups + params.head_size_v / kCount;
 
   for (int i = threadIdx.x; i < params.kv_heads * groups; i += blockDim.x) {
     const int head = i / groups;
@@ -119,8 +121,8 @@ __global__ void __launch_bounds__(kMaxThreads) write_cache(const __grid_constant
 template <class T, class Format>
 void launch_as(const Context& context, const WriteParams& params) {
   const int groups = params.kv_heads * (params.head_size + params.head_size_v) / kValues<Format>;
-  context.launch(write_cache<T, Format>, {params.tokens, least(round_up(groups, 32), kMaxThreads), 0},
-                 params);
+  context.launch(write_cache<T, Format>,
+                 {params.tokens, least(round_up(groups, 32), kMaxThreads), 0}, params);
 }
 
 template <class T>

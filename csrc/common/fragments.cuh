@@ -10,7 +10,7 @@ namespace quire {
 // Queries on the MMA's 16-row side, kTiles such tiles to a warp: prefill.
 template <int kTiles>
 struct QueriesDown {
-  static constexpr int kRows = 2 * kTiles;  // Of a thread.
+  static constexpr int kRows = 2 * kTiles;           // Of a thread.
   static constexpr int kLowLane = 1, kHighLane = 2;  // Lanes that differ in these bits share rows.
 
   static QUIRE_DEVICE constexpr int row(int i) { return i / 2 % kRows; }

@@ -108,7 +108,8 @@ struct Strip {
 
   // The word that holds the two scales of a chunk, and of its neighbour.
   QUIRE_DEVICE uint32_t* scales(int row, int chunk) {
-    return reinterpret_cast<uint32_t*>(memory + kStripKeys * kChunks) + chunk / 2 * kStripKeys + row;
+    return reinterpret_cast<uint32_t*>(memory + kStripKeys * kChunks) + chunk / 2 * kStripKeys +
+           row;
   }
 
   QUIRE_DEVICE void fetch(const StripSource& source) {

@@ -50,7 +50,8 @@ struct TileCopy {
                           int warp, Target* tile = nullptr) {
     Pages::each_strip(warp, [&](int turn, int strip) {
       const int first_row = strip * kStripKeys;
-      const StripSources<Format> both(params, piece, pages.pages[turn], pages.first_key + first_row);
+      const StripSources<Format> both(params, piece, pages.pages[turn],
+                                      pages.first_key + first_row);
       const StripSource source = kOperand == Operand::kKeys ? both.k() : both.v();
       if constexpr (kQuantised<Format>) {
         staged[strip].fetch(source);

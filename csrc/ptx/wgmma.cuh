@@ -12,7 +12,9 @@ namespace quire::ptx {
 // Comes between other uses of a product's registers and its first wgmma.
 QUIRE_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-QUIRE_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+QUIRE_DEVICE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Waits for all but the kPending newest groups.
 template <int kPending>

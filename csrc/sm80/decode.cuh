@@ -46,7 +46,8 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
         softmax.weigh(scores, stream.first_key(tile));
         if (softmax.raised()) softmax.rescale(sums);
         QUIRE_UNROLL
-        for (int s = 0; s < Policy::kStrips; ++s) mma.accumulate(sums, scores + s * Mma::kScores, v[s]);
+        for (int s = 0; s < Policy::kStrips; ++s)
+          mma.accumulate(sums, scores + s * Mma::kScores, v[s]);
       }
       softmax.finish();
       merge_warps(params, piece, shared, warp, stage, softmax, sums);
@@ -91,7 +92,8 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
                                                 first.maximum, first.sum, scale, first_column == 0);
       writer.write(first_column, first.values);
 #pragma unroll 1
-      for (int column = first_column + 4 * kRowThreads; column < kColumns; column += 4 * kRowThreads) {
+      for (int column = first_column + 4 * kRowThreads; column < kColumns;
+           column += 4 * kRowThreads) {
         writer.write(column, total(column).values);
       }
       __syncthreads();

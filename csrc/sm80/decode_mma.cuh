@@ -47,7 +47,7 @@ struct DecodeMma {
 
   // scores[0 .. kScores) += K times the queries.
   QUIRE_DEVICE void score(float* scores, Strips& k) const {
-    each_operand<false>(k, [&](int step, const uint32_t(&a)[4]) {
+    each_operand<false>(k, [&](int step, const uint32_t (&a)[4]) {
       QUIRE_UNROLL
       for (int tile = 0; tile < kQueryTiles; ++tile) {
         ptx::mma<T>(scores + 4 * tile, a, queries[tile][2 * step], queries[tile][2 * step + 1]);
@@ -62,7 +62,7 @@ struct DecodeMma {
     for (int i = 0; i < 2 * kQueryTiles; ++i) {
       b[i] = ptx::transpose(ptx::pack<T>(weights[2 * i], weights[2 * i + 1]));
     }
-    each_operand<true>(v, [&](int step, const uint32_t(&a)[4]) {
+    each_operand<true>(v, [&](int step, const uint32_t (&a)[4]) {
       QUIRE_UNROLL
       for (int tile = 0; tile < kQueryTiles; ++tile) {
         ptx::mma<T>(sums + step * kScores + 4 * tile, a, b[2 * tile], b[2 * tile + 1]);
@@ -87,7 +87,8 @@ struct DecodeMma {
       uint32_t pairs[2][2 * kPairs];
       QUIRE_UNROLL
       for (int m = 0; m < 4; ++m) {
-        convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strip, m % 2 * 8, chunk + m / 2);
+        convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strip, m % 2 * 8,
+                             chunk + m / 2);
       }
       QUIRE_UNROLL
       for (int j = 0; j < kPairs; ++j) {

@@ -26,7 +26,9 @@ struct DecodePolicy {
   };
 
   static constexpr int kRingBytes = 96 * 1024;
-  static constexpr int kWarps = sizeof(Stage) * 12 <= kRingBytes ? 4 : sizeof(Stage) * 6 <= kRingBytes ? 2 : 1;
+  static constexpr int kWarps = sizeof(Stage) * 12 <= kRingBytes  ? 4
+                                : sizeof(Stage) * 6 <= kRingBytes ? 2
+                                                                  : 1;
   static constexpr int kStages = least<int>(4, kRingBytes / (kWarps * sizeof(Stage)));
   static constexpr int kKeys = kWarps * kWarpKeys;
   static_assert(kStages >= 3);

@@ -101,7 +101,8 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   // The 16x16 square of a tile at (row, 16 * step), as four matrices: down, then across.
   template <bool kTransposed, class Source>
   static QUIRE_DEVICE void load_square(uint32_t (&m)[4], Source& tile, int row, int step) {
-    ptx::load_matrices<kTransposed>(m, tile.chunk(lane_id() % 16, 2 * step + lane_id() / 16) + 8 * row);
+    ptx::load_matrices<kTransposed>(
+        m, tile.chunk(lane_id() % 16, 2 * step + lane_id() / 16) + 8 * row);
   }
 
   static QUIRE_DEVICE void score(float (&scores)[kScores], Shared& shared, int first_row) {
@@ -109,7 +110,8 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
     for (int step = 0; step < kDepth / 16; ++step) {
       uint32_t q[kWarpTiles][4], k[4];
       QUIRE_UNROLL
-      for (int t = 0; t < kWarpTiles; ++t) load_square<false>(q[t], shared.q, first_row + 16 * t, step);
+      for (int t = 0; t < kWarpTiles; ++t)
+        load_square<false>(q[t], shared.q, first_row + 16 * t, step);
       QUIRE_UNROLL
       for (int key = 0; key < kKeys; key += 16) {
         load_square<false>(k, shared.k, key, step);

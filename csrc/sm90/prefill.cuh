@@ -8,7 +8,8 @@
 namespace quire::sm90 {
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1) prefill(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    prefill(const __grid_constant__ Params params) {
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   if (threadIdx.x == 0) {
     constexpr int kWriters = Config::kStaged ? kCopyWarps : 1, kReaders = 4 * Config::kConsumers;

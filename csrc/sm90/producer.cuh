@@ -66,14 +66,16 @@ class Producer {
 
   // Each lane looks up and loads one box. A box with no live key asks for page -1, and gets zeros.
   template <Operand kOperand, class Target>
-  QUIRE_DEVICE void load_tiles(const Piece& piece, const CUtensorMap& map, Target* tiles, KvRing& ring) {
+  QUIRE_DEVICE void load_tiles(const Piece& piece, const CUtensorMap& map, Target* tiles,
+                               KvRing& ring) {
     const int box = Config::Policy::box_keys(params_.layer), row = lane_id() * box;
     const int first_column = kOperand == Operand::kValues ? piece.first_column : 0;
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
       const int key = tile * kKeys + row;
       const PageLookup<kPaged> page(params_, piece, key, row < kKeys ? box : 0);
       // Stale keys are masked, but a stale value would survive a weight of zero.
-      const bool partly_live = page.token >= 0 && (key < piece.live.begin || key + box > piece.live.end);
+      const bool partly_live =
+          page.token >= 0 && (key < piece.live.begin || key + box > piece.live.end);
       const bool dirty = kOperand == Operand::kValues && __any_sync(~0u, partly_live);
       Target& target = tiles[at_.stage];
       ptx::Barrier& landed = dirty ? shared_.v_landed : ring.full[at_.stage];

@@ -23,7 +23,8 @@ class Descriptor {
 
  private:
   // The leading offset is from slab to slab, and the stride from eight rows to the next eight.
-  static constexpr uint32_t kSlabChunks = Source::kRows * 8, kEightRows = 64, kSwizzle128 = 1u << 30;
+  static constexpr uint32_t kSlabChunks = Source::kRows * 8, kEightRows = 64,
+                            kSwizzle128 = 1u << 30;
 
   QUIRE_DEVICE uint64_t at(uint32_t chunks) const {
     return uint64_t(kSwizzle128 | kEightRows) << 32 | (low_ + chunks);
@@ -40,7 +41,8 @@ QUIRE_DEVICE void start_scores(float (&scores)[kScores], const Queries& q, int f
   const Descriptor b(k, 0);
   ptx::begin_products();
   QUIRE_UNROLL
-  for (int d = 0; d < kDepth; d += 16) ptx::wgmma_shared<T>(scores, a.columns(d), b.columns(d), d > 0);
+  for (int d = 0; d < kDepth; d += 16)
+    ptx::wgmma_shared<T>(scores, a.columns(d), b.columns(d), d > 0);
   ptx::commit_products();
 }
 

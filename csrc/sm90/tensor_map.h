@@ -20,7 +20,8 @@ inline auto find_encoder() {
   check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                          cudaEnableDefault, &found),
         "reach the driver");
-  if (found != cudaDriverEntryPointSuccess) throw std::runtime_error("the driver is too old for TMA");
+  if (found != cudaDriverEntryPointSuccess)
+    throw std::runtime_error("the driver is too old for TMA");
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 

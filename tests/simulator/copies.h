@@ -13,7 +13,7 @@ void copy_async(void* to, const void* from, int bytes, bool live);
 void commit_copies();
 void await_copies(unsigned pending);
 
-class Barrier {
+class alignas(8) Barrier {
  public:
   void init(int arrivals);
   void arrive() { arrive_expecting(0); }

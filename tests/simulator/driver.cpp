@@ -27,8 +27,8 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, int, int shared_bytes) {
 // As if every thread had 255 registers, or as many as let one block fit.
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int threads,
                                                           int shared_bytes) {
-  *blocks = std::min((sim::kMaxSharedBytes + 1024) / (shared_bytes + 1024),
-                     std::max(1, 256 / threads));
+  *blocks =
+      std::min((sim::kMaxSharedBytes + 1024) / (shared_bytes + 1024), std::max(1, 256 / threads));
   return cudaSuccess;
 }
 

@@ -22,7 +22,8 @@ constexpr int kMaxThreads = 512, kMaxSharedBytes = 227 * 1024;
 constexpr int kPoison = 0xFF;
 
 // Returns why the grid failed, or nothing.
-std::string run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
+std::string run_grid(int blocks, int threads, int shared_bytes,
+                     const std::function<void()>& kernel);
 
 [[noreturn]] void fail(const char* rule);
 

@@ -101,12 +101,15 @@ struct Descriptor {
       : start((bits & 0x3FFF) << 4),
         leading((bits >> 16 & 0x3FFF) << 4),
         stride((bits >> 32 & 0x3FFF) << 4) {
-    require((bits & ~0x3FFF3FFF3FFFull) == 1ull << 62, "a descriptor is not for a 128-byte swizzle");
+    require((bits & ~0x3FFF3FFF3FFFull) == 1ull << 62,
+            "a descriptor is not for a 128-byte swizzle");
     require(start % 1024 + 32 <= 128, "a descriptor starts within a swizzle pattern");
   }
 
   // The eight values from (mn, k) on, along K or along MN.
-  const uint16_t* k_major(int mn, int k) const { return at(mn / 8 * stride + mn % 8 * 128 + 2 * k); }
+  const uint16_t* k_major(int mn, int k) const {
+    return at(mn / 8 * stride + mn % 8 * 128 + 2 * k);
+  }
   const uint16_t* mn_major(int mn, int k) const {
     return at(mn / 64 * leading + mn % 64 * 2 + k / 8 * stride + k % 8 * 128);
   }
