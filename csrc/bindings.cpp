@@ -47,7 +47,12 @@ void bind_params(py::module_& m) {
       .def(py::init([](uintptr_t data, int64_t request, int64_t head) {
         return Factors{reinterpret_cast<const float*>(data), request, head};
       }));
-  bind_struct<Tiling>(m, "Tiling").def(py::init());
+  {
+    using S = Tiling;
+    bind_struct<S>(m, "Tiling", FIELD(keys), FIELD(tokens), FIELD(head_tiles), FIELD(parts),
+                   FIELD(blocks_per_sm), FIELD(blocks))
+        .def(py::init());
+  }
   {
     using S = Cache;
     bind_struct<S>(m, "Cache", FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(pages),

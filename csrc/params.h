@@ -14,7 +14,25 @@ namespace quire {
 // As MAX_LENGTH in vllm_plugin/spec.py. Sums of a few lengths and reaches fit an int.
 constexpr int kMaxLength = 1 << 24;
 
-struct FaultRecord;
+// In the order of FAULT_MESSAGES in vllm_plugin/errors.py.
+enum class FaultKind {
+  kBlockId,
+  kKvLength,
+  kQueryOffset,
+  kKeyOffset,
+  kQueryLength,
+  kSlot,
+  kPlan,
+};
+
+struct FaultRecord {
+  enum State { kFree, kClaimed, kWritten };
+
+  int state;
+  FaultKind kind;
+  int request, position;
+  int64_t value;
+};
 
 // A tensor of (pages, tokens, heads, values), with strides in bytes.
 struct View {

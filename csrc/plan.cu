@@ -1,5 +1,6 @@
 // The plan kernel: one block turns a step's lengths into a schedule.
 #include "common/batch.cuh"
+#include "common/warp.cuh"
 #include "kernels.h"
 #include "ptx/block.cuh"
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "common/fault.cuh"
+#include "params.h"
 
 namespace quire {
 

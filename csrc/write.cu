@@ -2,6 +2,7 @@
 // or approximated.
 #include <stdexcept>
 
+#include "common/fault.cuh"
 #include "common/formats.cuh"
 #include "kernels.h"
 #include "ptx/block.cuh"

@@ -12,6 +12,7 @@ from vllm_plugin import IndexFault, run_attention, write_kv_cache
 
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
 DECODE = Case([(1, 40), (1, 50), (1, 33)], (4, 2), spare_columns=0)
+SPECULATIVE = DECODE.but(requests=[(1, 40), (2, 50), (1, 33)])
 PREFILL = DECODE.but(requests=[(20, 40), (40, 50), (1, 33)])
 UNPAGED = PREFILL.but(block_size=None)
 PAGES = 12  # In the pools of the paged cases.
@@ -31,7 +32,7 @@ FAULTS = [
         for case in (DECODE, PREFILL)
         for value in (-1, 65, INT_MAX, INT_MIN)
     ),
-    (DECODE, "cu_seqlens_q", 3, 4, ("cu_seqlens_q", 2, 3)),
+    (SPECULATIVE, "cu_seqlens_q", 3, 5, ("cu_seqlens_q", 2, 3)),
     (DECODE, "cu_seqlens_q", 0, -1, ("cu_seqlens_q", 0, 0)),
     (PREFILL, "cu_seqlens_q", 0, 1, ("cu_seqlens_q", 0, 0)),
     (PREFILL, "cu_seqlens_q", 3, 59, ("cu_seqlens_q", 2, 3)),
@@ -110,14 +111,17 @@ def test_validation_raises_before_attention_runs(tier, case, name, index, value,
     DECODE.check(tier)
 
 
-@pytest.mark.parametrize("value", [-3, 5, 62, INT_MAX, INT_MIN])
-def test_a_bad_offset_between_two_requests(tier, value):
-    """Both neighbours are faulty, so either may be the one reported."""
+@pytest.mark.parametrize(
+    ("position", "value", "blamed"),
+    [(2, -3, 2), (2, 5, 2), (2, INT_MAX, 2), (2, INT_MIN, 2), (1, 62, 1), (2, 62, 3)],
+)
+def test_a_bad_offset_between_two_requests(tier, position, value, blamed):
+    """In 0, 20, 62, 61 the lengths alone do not tell which is wrong, so the later is blamed."""
     layer = Layer(PREFILL, tier.place)
-    layer.lengths["cu_seqlens_q"][2] = value
-    layer.lengths["max_seqlen_q"] = 61
-    fault = faulty_step(tier, layer)
-    assert (fault.kind, fault.position, fault.value) == ("cu_seqlens_q", 2, value)
+    offsets = layer.lengths["cu_seqlens_q"]
+    offsets[position] = value
+    layer.lengths["max_seqlen_q"] = 64
+    assert fields(faulty_step(tier, layer)) == ("cu_seqlens_q", blamed - 1, blamed, offsets[blamed])
 
 
 @pytest.mark.parametrize("limit", [1, 39])

@@ -1,7 +1,7 @@
 """The compiled module, and what it can run on each device."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -42,7 +42,7 @@ class Device:
 
     place: torch.device
     module: Any = None
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[Kernel, ...] = field(default=(), repr=False)
     sm_count: int = 0
     gap: str = ""
 

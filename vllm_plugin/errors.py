@@ -1,6 +1,6 @@
 """The errors that a caller may want to catch."""
 
-# In the order of FaultKind in csrc/common/fault.cuh.
+# In the order of FaultKind in csrc/params.h. Only validation finds the last.
 FAULT_MESSAGES = {
     "block_id": "block_table[{request}, {position}] is {value}, which is no page of the cache",
     "kv_length": "request {request} has {value} keys, which is negative or more than it has "

@@ -53,42 +53,48 @@ def wanted(validate: bool | None, device: Device) -> bool:
 
 
 def read_requests(spec: AttentionSpec, batch: Batch, call: Call) -> list[Request]:
-    """The requests that have queries. Raises the first fault, in the order of the batch."""
-    starts = _read_offsets("cu_seqlens_q", batch.cu_seqlens_q, call.q.shape[0])
-    table, room = call.block_table, MAX_LENGTH
+    """The requests that have queries. Faults in the lengths alone come first, as in the plan."""
+    table, queries = call.block_table, _read_ranges("cu_seqlens_q", batch.cu_seqlens_q)
     if table is None:
         assert batch.cu_seqlens_k is not None
-        offsets = _read_offsets("cu_seqlens_k", batch.cu_seqlens_k, call.k.shape[0])
-        lengths = [end - start for start, end in pairwise(offsets)]
+        keys = _read_ranges("cu_seqlens_k", batch.cu_seqlens_k)
     else:
         assert batch.seqused_k is not None
-        offsets, lengths = [0] * batch.size, batch.seqused_k.tolist()
-        room = min(room, table.shape[1] * call.k.shape[1])
+        keys = [range(length) for length in batch.seqused_k.tolist()]
+    pairs = list(enumerate(zip(queries, keys, strict=True)))
+    for index, (rows, stored) in pairs:
+        if not 0 <= stored.stop <= MAX_LENGTH:
+            raise IndexFault("kv_length", index, -1, stored.stop)
+        if len(rows) > batch.max_seqlen_q:
+            raise IndexFault("query_length", index, -1, len(rows))
 
     requests, left = [], spec.reach[0]
-    for index, ((start, end), length) in enumerate(zip(pairwise(starts), lengths, strict=True)):
-        queries = end - start
-        if queries > batch.max_seqlen_q:
-            raise IndexFault("query_length", index, -1, queries)
-        if not 0 <= length <= room:
-            raise IndexFault("kv_length", index, -1, length)
-        if queries:
-            live = range(max(0, length - queries - left), length)
-            pages = None if table is None else table[index]
-            requests.append(Request(index, slice(start, end), live, pages, offsets[index]))
+    for index, (rows, stored) in pairs:
+        if not rows:
+            continue
+        if rows.stop > call.q.shape[0]:
+            raise IndexFault("cu_seqlens_q", index, index + 1, rows.stop)
+        if table is None and stored.stop > call.k.shape[0]:
+            raise IndexFault("cu_seqlens_k", index, index + 1, stored.stop)
+        if table is not None and stored.stop > table.shape[1] * call.k.shape[1]:
+            raise IndexFault("kv_length", index, -1, stored.stop)
+        live = range(max(0, len(stored) - len(rows) - left), len(stored))
+        pages = None if table is None else table[index]
+        requests.append(Request(index, slice(rows.start, rows.stop), live, pages, stored.start))
     if table is not None and requests:
         _check_block_ids(requests, table, *call.k.shape[:2])
     return requests
 
 
-def _read_offsets(kind: str, tensor: Tensor, total: int) -> list[int]:
+def _read_ranges(kind: str, tensor: Tensor) -> list[range]:
+    """Blames the same offset as Offsets in csrc/common/batch.cuh."""
     offsets: list[int] = tensor.tolist()
-    if offsets[0] != 0:
-        raise IndexFault(kind, 0, 0, offsets[0])
-    for request, (start, end) in enumerate(pairwise(offsets)):
-        if not start <= end <= total:
-            raise IndexFault(kind, request, request + 1, end)
-    return offsets
+    for position, offset in enumerate(offsets):
+        allowed = range(offsets[position - 1], MAX_LENGTH + 1) if position else range(1)
+        later = offsets[position + 1 : position + 3]
+        if offset not in allowed or (position and len(later) == 2 and offset > max(later)):
+            raise IndexFault(kind, max(0, position - 1), position, offset)
+    return [range(*pair) for pair in pairwise(offsets)]
 
 
 def _check_block_ids(requests: list[Request], table: Tensor, pages: int, block_size: int) -> None:

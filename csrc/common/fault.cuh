@@ -6,26 +6,6 @@
 
 namespace quire {
 
-// In the order of FAULT_MESSAGES in vllm_plugin/errors.py.
-enum class FaultKind {
-  kBlockId,
-  kKvLength,
-  kQueryOffset,
-  kKeyOffset,
-  kQueryLength,
-  kSlot,
-  kPlan,
-};
-
-struct FaultRecord {
-  enum State { kFree, kClaimed, kWritten };
-
-  int state;
-  FaultKind kind;
-  int request, position;
-  int64_t value;
-};
-
 QUIRE_DEVICE void report(FaultRecord* record, FaultKind kind, int request, int position,
                          int64_t value) {
   volatile FaultRecord* fields = record;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/math.cuh"
+#include "common/warp.cuh"
 #include "ptx/arithmetic.cuh"
 
 namespace quire {

@@ -24,9 +24,4 @@ QUIRE_ANYWHERE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b;
 // The largest power of two that divides n, up to `limit`.
 QUIRE_ANYWHERE constexpr int even_factor(int n, int limit) { return least(n & -n, limit); }
 
-QUIRE_DEVICE int lane_id() { return threadIdx.x % 32; }
-
-// The shuffle tells the compiler that the whole warp has one value.
-QUIRE_DEVICE int warp_id() { return __shfl_sync(~0u, int(threadIdx.x / 32), 0); }
-
 }  // namespace quire

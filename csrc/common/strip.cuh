@@ -4,6 +4,7 @@
 
 #include "common/formats.cuh"
 #include "common/pages.cuh"
+#include "common/warp.cuh"
 #include "ptx/copy.cuh"
 
 namespace quire {
@@ -32,8 +33,7 @@ struct StripSource {
   int columns;
 };
 
-// The strips of K and V for the keys from `key` on, which `page` was looked up for (or for up to
-// `skip` keys before them).
+// The strips of K and V for the keys from `key` on. `lookup` was made for key `key - skip`.
 template <class Format>
 struct StripSources {
   const AttentionParams& params;

@@ -1,7 +1,7 @@
 // A ring of buffers between a writer and its readers. Whole warps use it, and one lane arrives.
 #pragma once
 
-#include "common/math.cuh"
+#include "common/warp.cuh"
 #include "ptx/barrier.cuh"
 
 namespace quire::sm90 {

@@ -47,7 +47,9 @@ def _write_if_changed(name, text):
 def _stage():
     """Lays the simulator over csrc/, and returns each source with its optimisation level."""
     model = Path(__file__).parent
-    shutil.copytree(ROOT / "csrc", WORKDIR, dirs_exist_ok=True, ignore=shutil.ignore_patterns("ptx"))
+    shutil.copytree(
+        ROOT / "csrc", WORKDIR, dirs_exist_ok=True, ignore=shutil.ignore_patterns("ptx")
+    )
     for path in [*model.glob("*.h"), *model.glob("*.cpp")]:
         shutil.copy2(path, WORKDIR)
     for header in (ROOT / "csrc" / "ptx").iterdir():
