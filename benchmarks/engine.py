@@ -48,7 +48,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--load", action="append", choices=CONTESTS, help="only this load; may be repeated")
     add(
         "--model",
-        help="a Hugging Face name or folder (default: 8 layers of Llama 3.1 8B's shape, with dummy weights)",
+        help="a Hugging Face name or folder (default: 8 layers of Llama 3.1 8B's shape, with "
+        "dummy weights)",
     )
     add(
         "--engine-options",

@@ -60,7 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=str.lower,
         choices=peers,
-        help="of the attention rows (default: all installed; FlashInfer and XQA compile for minutes on first use)",
+        help="of the attention rows (default: all installed; FlashInfer and XQA compile for "
+        "minutes on first use)",
     )
 
     add = parser.add_argument_group("method").add_argument
