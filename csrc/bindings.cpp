@@ -62,12 +62,12 @@ void bind_params(py::module_& m) {
   {
     using S = Layer;
     bind_struct<S>(m, "Layer", FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),
-                   FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(prefill),
-                   FIELD(decode), FIELD(signature))
+                   FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(invariant),
+                   FIELD(prefill), FIELD(decode), FIELD(signature))
         .def(py::init())
         .def("schedule_bytes", &Schedule::bytes)
         .def("partial_bytes", [](const Layer& layer) {
-          return sizeof(float) * slot_offset(layer, slot_count(layer));
+          return sizeof(float) * carry_offset(layer, layer.invariant ? layer.prefill.blocks : 0);
         });
   }
   {

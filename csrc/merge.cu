@@ -24,8 +24,9 @@ QUIRE_DEVICE void merge_share(const AttentionParams& params, const Tiling& tilin
   const Range mine = part_of({0, unit.tokens * tiling.heads * quads},
                              int(blockIdx.x) - share.first_slot, share.slots);
   // The more slots, the fewer values a block has: spare lanes then read slots side by side.
+  const int most_lanes = params.layer.invariant ? 1 : least(32, share.slots);
   int lanes = 1;
-  while (lanes < least(32, share.slots) && 2 * lanes * mine.size() <= kThreads) lanes *= 2;
+  while (lanes < most_lanes && 2 * lanes * mine.size() <= kThreads) lanes *= 2;
   const int lane = threadIdx.x % lanes;
 
   for (int first = mine.begin; first < mine.end; first += kThreads / lanes) {

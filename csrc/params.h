@@ -75,6 +75,7 @@ struct Layer {
   int block_size;   // 0 if not paged.
   int left, right;  // How far a query sees; kMaxLength for no limit.
   bool fp16;
+  bool invariant;  // See common/prefill_output.cuh.
   Tiling prefill, decode;
   int signature;
 };

@@ -164,6 +164,14 @@ class Planner {
     return tiles.total;
   }
 
+  // Under batch invariance a request is split at every segment or at none.
+  QUIRE_DEVICE int prefill_splits(const Request& request, int64_t total, int blocks) const {
+    const int tiles = prefill_tiles(request).begin;
+    if (!layer_.invariant) return split_count(tiles, total, blocks, params_.max_splits);
+    const int segments = segments_of(layer_, request).size();
+    return segments <= split_count(tiles, total, kMaxBlocks, params_.max_splits) ? segments : 1;
+  }
+
   // Splits units that are longer than a block's share, and numbers all pieces and slots.
   QUIRE_DEVICE void split_prefill(int64_t tiles) {
     Request* list = schedule_.requests + header_.decode_requests;
@@ -173,8 +181,7 @@ class Planner {
       Request request = {};
       if (place < count) {
         request = list[place];
-        request.splits =
-            split_count(prefill_tiles(request).begin, tiles, blocks, params_.max_splits);
+        request.splits = prefill_splits(request, tiles, blocks);
       }
       const int64_t mine = unit_count(layer_, layer_.prefill, request) * request.splits;
       request.start = pieces.add(mine);

@@ -40,7 +40,8 @@ class Schedule:
     def __init__(self, plan):
         self.layer, self.spec = plan.launcher.layer, plan.spec
         self.first_prefill_slot = 2 * self.layer.decode.blocks
-        self.slots = self.first_prefill_slot + self.layer.prefill.blocks
+        prefill_slots = 512 if self.spec.batch_invariant else self.layer.prefill.blocks
+        self.slots = self.first_prefill_slot + prefill_slots
         layout = _struct(
             ("header", Header),
             ("runs", Run * self.layer.decode.blocks),

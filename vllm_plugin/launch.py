@@ -33,10 +33,11 @@ class Launcher:
         layer.block_size = spec.block_size or 0
         layer.left, layer.right = spec.reach
         layer.fp16 = spec.dtype == torch.float16
+        layer.invariant = spec.batch_invariant
         layer.prefill = self._tiling(self.selection.prefill)
         layer.decode = self._tiling(self.selection.decode)
         # Equal signatures mean equal tiles, so one layer can follow another's schedule.
-        shape = (spec.num_heads, spec.num_kv_heads, spec.head_size_v, spec.reach)
+        shape = (spec.num_heads, spec.num_kv_heads, spec.head_size_v, spec.reach, layer.invariant)
         identity = repr((shape, self._kernels, device.sm_count)).encode()
         layer.signature = self.signature = zlib.crc32(identity) >> 1 | 1
         self.partial_bytes = layer.partial_bytes()

@@ -109,7 +109,8 @@ def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) ->
     also = "" if typed else f", add {dtypes} to QUIRE_DTYPES"
 
     decode = None
-    if spec.block_size is not None:
+    # A token's bits must not depend on whether it comes as a decode or within a prompt.
+    if spec.block_size is not None and not spec.batch_invariant:
         decode = _pick_decode(typed, spec, max_seqlen_q)
         if decode is not None:
             assert isinstance(decode.variant, DecodeVariant)

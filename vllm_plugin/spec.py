@@ -1,8 +1,10 @@
 """What stays the same about an attention layer from one step to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+
+from . import settings
 
 MAX_HEAD_SIZE = 512
 MAX_HEADS = 1024
@@ -54,6 +56,7 @@ class AttentionSpec:
     window: tuple[int, int] = (-1, -1)  # Keys visible to the left and right; -1 is all.
     sinks: bool = False
     lse: bool = False
+    batch_invariant: bool = field(default_factory=lambda: settings.switch("VLLM_BATCH_INVARIANT"))
 
     def __post_init__(self) -> None:
         if not 1 <= self.num_kv_heads <= self.num_heads <= MAX_HEADS or (

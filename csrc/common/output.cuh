@@ -5,6 +5,19 @@
 
 namespace quire {
 
+// Adds two sums that were taken under different maxima. Its roundings are spelled out, so that
+// every kernel gets the same bits; a sum over no keys changes none.
+struct Blend {
+  float maximum, a, b;
+
+  QUIRE_DEVICE Blend(float first, float second)
+      : maximum(fmaxf(first, second)),
+        a(ptx::exp2(first - maximum)),
+        b(ptx::exp2(second - maximum)) {}
+
+  QUIRE_DEVICE float operator()(float x, float y) const { return fmaf(a, x, __fmul_rn(b, y)); }
+};
+
 // Four value columns of one row, summed over some of its keys.
 struct Partial {
   float4 values = {0, 0, 0, 0};
@@ -16,12 +29,11 @@ struct Partial {
   }
 
   QUIRE_DEVICE void absorb(const Partial& other) {
-    const float raised = fmaxf(maximum, other.maximum);
-    const float a = ptx::exp2(maximum - raised), b = ptx::exp2(other.maximum - raised);
-    values = {a * values.x + b * other.values.x, a * values.y + b * other.values.y,
-              a * values.z + b * other.values.z, a * values.w + b * other.values.w};
-    sum = a * sum + b * other.sum;
-    maximum = raised;
+    const Blend blend(maximum, other.maximum);
+    values = {blend(values.x, other.values.x), blend(values.y, other.values.y),
+              blend(values.z, other.values.z), blend(values.w, other.values.w)};
+    sum = blend(sum, other.sum);
+    maximum = blend.maximum;
   }
 };
 
@@ -44,11 +56,10 @@ class RowWriter {
       return;
     }
     if (kSink && params.sinks) {
-      const float sink = read_sink(params, query.head) * kLog2E, raised = fmaxf(maximum, sink);
-      const float shrink = ptx::exp2(maximum - raised);
-      sum = sum * shrink + ptx::exp2(sink - raised);
-      maximum = raised;
-      factor_ *= shrink;
+      const Blend blend(maximum, __fmul_rn(read_sink(params, query.head), kLog2E));
+      sum = blend(sum, 1);
+      maximum = blend.maximum;
+      factor_ *= blend.a;
     }
     factor_ *= sum == 0 ? 0 : ptx::reciprocal(sum);
     if (kLse && params.lse && leads && piece.first_column == 0) {
@@ -79,31 +90,5 @@ class RowWriter {
   int columns_ = 0;
   void* target_ = nullptr;
 };
-
-// Writes a prefill warp's rows. Neighbouring lanes trade halves, so that each holds four adjacent
-// columns and the four lanes of a row fill a 32-byte sector.
-template <class T, class Variant, class Fragment, int kSums>
-QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, int first_row,
-                             Softmax<Variant, Fragment>& softmax, const float (&sums)[kSums],
-                             float gain) {
-  constexpr int kStep = 2 * Fragment::kRows;  // Sums between one 8 columns and the next.
-  const float scale = gain * params.v_descale.at(piece.request, piece.kv_head, 1);
-  const bool odd = lane_id() % 2;
-  softmax.finish();
-  QUIRE_UNROLL
-  for (int r = 0; r < Fragment::kRows; ++r) {
-    const RowWriter<T, Variant::kSink, Variant::kLse> writer(
-        params, params.layer.prefill, piece, first_row + Fragment::warp_row(r), softmax.maximum[r],
-        softmax.sum[r], scale, lane_id() % 4 == 0);
-    QUIRE_UNROLL
-    for (int i = 2 * r; i < kSums; i += 2 * kStep) {
-      const float x = __shfl_xor_sync(~0u, odd ? sums[i] : sums[i + kStep], 1);
-      const float y = __shfl_xor_sync(~0u, odd ? sums[i + 1] : sums[i + kStep + 1], 1);
-      writer.write(Fragment::offset(i) + odd * 8 + (lane_id() & 2) * 2,
-                   odd ? float4{x, y, sums[i + kStep], sums[i + kStep + 1]}
-                       : float4{sums[i], sums[i + 1], x, y});
-    }
-  }
-}
 
 }  // namespace quire

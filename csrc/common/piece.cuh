@@ -17,6 +17,7 @@ struct Piece {
   int k_start;
   Range live;   // Keys that some query of the request sees. All others may hold anything.
   Range tiles;  // Empty once a block's work is done.
+  Range chain;  // The tiles of this piece, and of those before and after it that carry its sums.
   int slot;
 
   QUIRE_DEVICE bool exists() const { return tiles.size() > 0; }
@@ -85,84 +86,9 @@ QUIRE_DEVICE Piece make_unit(const AttentionParams& params, const Tiling& tiling
   piece.k_start = request.k_start;
   piece.live = {most(0, context - layer.left), request.kv_len};
   if (!request_fits(params, request)) piece.live = {0, 0};
-  piece.tiles = key_tiles(layer, tiling, request, unit);
+  piece.tiles = piece.chain = key_tiles(layer, tiling, request, unit);
   piece.slot = kWholeUnit;
   return piece;
 }
-
-// Hands out prefill's pieces, each request's longest first. One thread of a block uses it.
-class PrefillQueue {
- public:
-  QUIRE_DEVICE Piece next(const AttentionParams& params) {
-    const Schedule schedule(params.schedule, params.layer);
-    Header& header = *schedule.header;
-    unsigned number = blockIdx.x;
-    if (started_) {
-      number = header.prefill_blocks + atomicInc(&header.claimed, header.prefill_pieces - 1);
-    }
-    started_ = true;
-    if (number >= header.prefill_pieces) return {};
-
-    const Request* list = schedule.requests + header.decode_requests;
-    const Request& request =
-        list[find_request(list, header.prefill_requests, &Request::start, int64_t(number))];
-    const Tiling& tiling = params.layer.prefill;
-    const unsigned index = number - unsigned(request.start), split = index % request.splits;
-    const unsigned unit = unit_count(params.layer, tiling, request) - 1 - index / request.splits;
-    Piece piece = make_unit(params, tiling, request, unit);
-    if (request.splits > 1) {
-      piece.tiles = part_of(piece.tiles, split, request.splits);
-      piece.slot = request.first_slot + unit * request.splits + split;
-    }
-    return piece;
-  }
-
-  static QUIRE_DEVICE bool has_work(const AttentionParams& params) {
-    const Header& header = *Schedule(params.schedule, params.layer).header;
-    return schedule_fits(params, header) && int(blockIdx.x) < header.prefill_blocks;
-  }
-
- private:
-  bool started_ = false;
-};
-
-// Steps through the pieces of a decode block's run.
-class DecodeWalk {
- public:
-  explicit QUIRE_DEVICE DecodeWalk(const AttentionParams& params) : at_(run(params).begin) {}
-
-  QUIRE_DEVICE Piece next(const AttentionParams& params) {
-    const Run& mine = run(params);
-    if (at_.same_tile(mine.end)) return {};
-    const Request& request = at_.place == mine.begin.place
-                                 ? mine.request
-                                 : Schedule(params.schedule, params.layer).requests[at_.place];
-    Piece piece = make_unit(params, params.layer.decode, request, at_.unit);
-    const bool last = at_.same_unit(mine.end);
-    if (last) piece.tiles.end = piece.tiles.begin + mine.end.tile;
-    piece.tiles.begin += at_.tile;
-    if (at_.tile > 0) {
-      piece.slot = mine.first_slot;
-    } else if (last) {
-      piece.slot = mine.first_slot + (mine.begin.tile > 0);
-    }
-
-    if (last) {
-      at_ = mine.end;
-    } else if (at_.unit + 1 < unit_count(params.layer, params.layer.decode, request)) {
-      at_ = {at_.place, at_.unit + 1, 0};
-    } else {
-      at_ = {at_.place + 1, 0, 0};
-    }
-    return piece;
-  }
-
- private:
-  static QUIRE_DEVICE const Run& run(const AttentionParams& params) {
-    return Schedule(params.schedule, params.layer).runs[blockIdx.x];
-  }
-
-  Cut at_;
-};
 
 }  // namespace quire

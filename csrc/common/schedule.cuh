@@ -55,7 +55,7 @@ struct alignas(16) Header {
 
 QUIRE_ANYWHERE int first_prefill_slot(const Layer& layer) { return 2 * layer.decode.blocks; }
 QUIRE_ANYWHERE int slot_count(const Layer& layer) {
-  return first_prefill_slot(layer) + layer.prefill.blocks;
+  return first_prefill_slot(layer) + (layer.invariant ? kMaxBlocks : layer.prefill.blocks);
 }
 
 // No offset depends on the batch, so a captured launch can follow any later plan.
@@ -87,6 +87,12 @@ QUIRE_ANYWHERE int slot_floats(const Tiling& tiling) {
 QUIRE_ANYWHERE int slot_offset(const Layer& layer, int slot) {
   const int decode = least(slot, first_prefill_slot(layer));
   return decode * slot_floats(layer.decode) + (slot - decode) * slot_floats(layer.prefill);
+}
+
+// After the slots, each block has room for a row's values, and for four lanes' maximum and sum.
+QUIRE_ANYWHERE int carry_offset(const Layer& layer, int block, int row = 0) {
+  const Tiling& tiling = layer.prefill;
+  return slot_offset(layer, slot_count(layer)) + (block * tiling.rows + row) * (tiling.columns + 8);
 }
 
 // The last of `count` requests whose `field` is at most `value`. The first one's is.

@@ -60,6 +60,26 @@ QUIRE_ANYWHERE int split_count(int tiles, int64_t total, int blocks, int max_spl
   return most(1, least(fair, least(tiles / 2, max_splits)));
 }
 
+// Batch invariance cuts keys only between segments, whose places depend on nothing else.
+constexpr int kSegmentKeys = 4096;
+
+QUIRE_ANYWHERE int segment_tiles(const Tiling& tiling) { return kSegmentKeys / tiling.keys; }
+
+// The segments that any unit of a request sees.
+QUIRE_ANYWHERE Range segments_of(const Layer& layer, const Request& request) {
+  const Tiling& tiling = layer.prefill;
+  const int begin = key_tiles(layer, tiling, request, 0).begin;
+  const int end = key_tiles(layer, tiling, request, token_tiles(tiling, request) - 1).end;
+  return {begin / segment_tiles(tiling), ceil_div(end, segment_tiles(tiling))};
+}
+
+// A unit's tiles in one segment. If it has none there, it gets one, which is wholly masked.
+QUIRE_ANYWHERE Range in_segment(const Tiling& tiling, Range tiles, int segment) {
+  const int size = segment_tiles(tiling), first = segment * size;
+  if (!tiles.overlaps(first, size)) return {first, first + 1};
+  return {most(first, tiles.begin), least(first + size, tiles.end)};
+}
+
 // Part `index` of `count` near-equal parts.
 QUIRE_ANYWHERE Range part_of(Range range, int index, int count) {
   return {range.begin + range.size() * index / count,

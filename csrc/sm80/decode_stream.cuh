@@ -42,6 +42,45 @@ struct DecodePolicy {
   };
 };
 
+// Steps through the pieces of a decode block's run.
+class DecodeWalk {
+ public:
+  explicit QUIRE_DEVICE DecodeWalk(const AttentionParams& params) : at_(run(params).begin) {}
+
+  QUIRE_DEVICE Piece next(const AttentionParams& params) {
+    const Run& mine = run(params);
+    if (at_.same_tile(mine.end)) return {};
+    const Request& request = at_.place == mine.begin.place
+                                 ? mine.request
+                                 : Schedule(params.schedule, params.layer).requests[at_.place];
+    Piece piece = make_unit(params, params.layer.decode, request, at_.unit);
+    const bool last = at_.same_unit(mine.end);
+    if (last) piece.tiles.end = piece.tiles.begin + mine.end.tile;
+    piece.tiles.begin += at_.tile;
+    if (at_.tile > 0) {
+      piece.slot = mine.first_slot;
+    } else if (last) {
+      piece.slot = mine.first_slot + (mine.begin.tile > 0);
+    }
+
+    if (last) {
+      at_ = mine.end;
+    } else if (at_.unit + 1 < unit_count(params.layer, params.layer.decode, request)) {
+      at_ = {at_.place, at_.unit + 1, 0};
+    } else {
+      at_ = {at_.place + 1, 0, 0};
+    }
+    return piece;
+  }
+
+ private:
+  static QUIRE_DEVICE const Run& run(const AttentionParams& params) {
+    return Schedule(params.schedule, params.layer).runs[blockIdx.x];
+  }
+
+  Cut at_;
+};
+
 template <class Variant, class Format>
 class DecodeStream {
   using Policy = DecodePolicy<Variant, Format>;

@@ -2,7 +2,8 @@
 // V arrives while K is scored, and the next K while V is summed.
 #pragma once
 
-#include "common/output.cuh"
+#include "common/prefill_output.cuh"
+#include "common/prefill_queue.cuh"
 #include "common/tile_copy.cuh"
 #include "ptx/mma.cuh"
 #include "sm80/portable.cuh"
@@ -40,9 +41,8 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
 
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
     if (!PrefillQueue::has_work(params)) return;
-    PrefillQueue queue;
-    for (;;) {
-      if (threadIdx.x == 0) shared.piece = queue.next(params);
+    for (const Piece* last = nullptr;; last = &shared.piece) {
+      if (threadIdx.x == 0) shared.piece = PrefillQueue::next(params, last);
       __syncthreads();
       if (!shared.piece.exists()) return;
       attend_piece(params, shared, shared.piece);

@@ -1,7 +1,7 @@
 // A consumer warpgroup: 64 query rows against the tiles that the producer delivers.
 #pragma once
 
-#include "common/output.cuh"
+#include "common/prefill_output.cuh"
 #include "sm90/policy.cuh"
 #include "sm90/products.cuh"
 

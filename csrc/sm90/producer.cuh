@@ -2,6 +2,7 @@
 // while the consumers finish the last.
 #pragma once
 
+#include "common/prefill_queue.cuh"
 #include "ptx/tma.cuh"
 #include "sm90/policy.cuh"
 #include "sm90/tensor_map.h"
@@ -20,12 +21,12 @@ class Producer {
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
 
   QUIRE_DEVICE void run() {
-    PrefillQueue queue;
+    const Piece* last = nullptr;
     for (Ring<2>::Cursor at;; shared_.piece_ring.release(at)) {
       if (warp_ == 0) {
         shared_.piece_ring.await_empty(at);
         if (lane_id() == 0) {
-          shared_.pieces[at.stage] = queue.next(params_);
+          shared_.pieces[at.stage] = PrefillQueue::next(params_, last);
           shared_.piece_ring.full[at.stage].arrive();
         }
         __syncwarp();
@@ -33,6 +34,7 @@ class Producer {
       shared_.piece_ring.await_full(at);
       const Piece& piece = shared_.pieces[at.stage];
       if (!piece.exists()) return;
+      last = &piece;
 
       if constexpr (Config::kStaged) {
         convert_tiles(piece);

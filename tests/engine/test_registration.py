@@ -107,7 +107,6 @@ def refusals(**needs):
     ("need", "name"),
     [
         ("use_mla", "MLA"),
-        ("use_batch_invariant", "batch invariance"),
         ("use_dcp", "DCP"),
         ("use_pcp", "PCP"),
         ("use_sparse", "sparse"),

@@ -134,6 +134,7 @@ def test_quantised_cache(on_cpu, saved, unquantised, cache, layout, gain):
         ("llama", dict(hf_overrides={"head_dim": 20}), "head_size not supported"),
         ("phi3-96", dict(kv_cache_dtype="nvfp4"), "head_size is 96; with nvfp4 keys"),
         ("llama", dict(variables={"QUIRE_NO_FALLBACK": "1"}), "QUIRE_NO_FALLBACK is set"),
+        ("llama", dict(variables={"VLLM_BATCH_INVARIANT": "1"}), "needs Quire's kernels"),
         (
             "llama",
             dict(kv_cache_dtype="nvfp4", variables={"VLLM_KV_CACHE_LAYOUT": "LHBNC"}),

@@ -18,8 +18,8 @@ from .metadata import QuireMetadataBuilder
 
 
 class QuireBackend(AttentionBackend):
-    """vLLM refuses by name what is not declared here: MLA, sparse attention, batch invariance,
-    context parallelism, R-SWA and bidirectional multimodal prefixes."""
+    """vLLM refuses by name what is not declared here: MLA, sparse attention, context
+    parallelism, R-SWA and bidirectional multimodal prefixes."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(QUERY_DTYPES)
     supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = ["auto", *CACHE_DTYPES]
@@ -84,6 +84,10 @@ class QuireBackend(AttentionBackend):
 
     @classmethod
     def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod

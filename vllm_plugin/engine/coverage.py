@@ -1,10 +1,12 @@
 """Which kernels will serve a model, worked out at start-up."""
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from .. import __version__
 from ..device import Device
+from ..errors import FallbackError
 from ..selection import MAX_DECODE_QUERIES, Selection
 from .impl import quire_layers
 
@@ -36,6 +38,8 @@ def announce(config: VllmConfig, device: Device) -> None:
         *(f"the PyTorch fallback ({each.gap})" for each in selections if each.gap),
     ]
     for gap in gaps(config):
+        if envs.VLLM_BATCH_INVARIANT:
+            raise FallbackError(f"VLLM_BATCH_INVARIANT needs Quire's kernels, and {gap}")
         device.allow_fallback(gap)
     served_by = "; ".join(dict.fromkeys(parts))
     logger.info_once("Quire %s serves %d layers with %s", __version__, len(layers), served_by)
