@@ -44,15 +44,16 @@ class RowWriter {
   // `leads` is true for one of the threads that write the row. Values are multiplied by `scale`.
   QUIRE_DEVICE RowWriter(const AttentionParams& params, const Tiling& tiling, const Piece& piece,
                          int row, float maximum, float sum, float scale, bool leads)
-      : partial_(piece.slot != kWholeUnit), factor_(scale) {
+      : factor_(scale) {
     const QueryRow query(tiling, piece, row);
     if (!query.exists) return;
-    columns_ = params.layer.head_size_v - piece.first_column;
-    if (partial_) {
+    const int columns = params.layer.head_size_v - piece.first_column;
+    if (piece.slot != kWholeUnit) {
       float* sums = params.partials + slot_offset(params.layer, piece.slot) +
                     row * partial_row_floats(tiling.columns);
       if (leads) *reinterpret_cast<float2*>(sums + tiling.columns) = {maximum, sum};
-      target_ = sums;
+      target_ = reinterpret_cast<char*>(sums);
+      slot_columns_ = columns;
       return;
     }
     if (kSink && params.sinks) {
@@ -67,16 +68,14 @@ class RowWriter {
           (maximum + ptx::log2(sum)) * kLn2;
     }
     target_ = params.out.row(0, query.token, query.head) + 2 * piece.first_column;
+    out_columns_ = columns;
   }
 
   QUIRE_DEVICE void write(int column, float4 v) const {
-    if (column >= columns_) return;
     v = {v.x * factor_, v.y * factor_, v.z * factor_, v.w * factor_};
-    if (partial_) {
-      static_cast<float4*>(target_)[column / 4u] = v;
-    } else {
-      static_cast<uint2*>(target_)[column / 4u] = {ptx::pack<T>(v.x, v.y), ptx::pack<T>(v.z, v.w)};
-    }
+    const uint2 packed = {ptx::pack<T>(v.x, v.y), ptx::pack<T>(v.z, v.w)};
+    if (column < slot_columns_) *reinterpret_cast<float4*>(target_ + 4 * column) = v;
+    if (column < out_columns_) *reinterpret_cast<uint2*>(target_ + 2 * column) = packed;
   }
 
  private:
@@ -85,10 +84,9 @@ class RowWriter {
                               : ptx::to_float<T>(static_cast<const uint16_t*>(params.sinks)[head]);
   }
 
-  bool partial_;
   float factor_;
-  int columns_ = 0;
-  void* target_ = nullptr;
+  int slot_columns_ = 0, out_columns_ = 0;  // One stays 0: two predicated stores beat a branch.
+  char* target_ = nullptr;
 };
 
 }  // namespace quire

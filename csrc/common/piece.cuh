@@ -47,16 +47,15 @@ QUIRE_DEVICE bool schedule_fits(const AttentionParams& params, const Header& hea
 QUIRE_DEVICE bool request_fits(const AttentionParams& params, const Request& request) {
   const int index = request.index;
   const int q_end = request.q_start + request.q_len, k_end = request.k_start + request.kv_len;
-  if (q_end > params.tokens) {
-    report(params.fault, FaultKind::kQueryOffset, index, index + 1, q_end);
-  } else if (params.layer.block_size == 0 && k_end > params.cache.page_size) {
-    report(params.fault, FaultKind::kKeyOffset, index, index + 1, k_end);
-  } else if (params.layer.block_size != 0 &&
-             k_end > int64_t(params.table_width) * params.layer.block_size) {
-    report(params.fault, FaultKind::kKvLength, index, -1, k_end);
-  } else {
-    return true;
-  }
+  const int block_size = params.layer.block_size;
+  const int64_t room =
+      block_size ? int64_t(params.table_width) * block_size : params.cache.page_size;
+  if (q_end <= params.tokens && k_end <= room) return true;
+  const FaultKind kind = q_end > params.tokens ? FaultKind::kQueryOffset
+                         : block_size          ? FaultKind::kKvLength
+                                               : FaultKind::kKeyOffset;
+  report(params.fault, kind, index, kind == FaultKind::kKvLength ? -1 : index + 1,
+         kind == FaultKind::kQueryOffset ? q_end : k_end);
   return false;
 }
 
@@ -64,6 +63,7 @@ QUIRE_DEVICE bool request_fits(const AttentionParams& params, const Request& req
 QUIRE_DEVICE Piece make_unit(const AttentionParams& params, const Tiling& tiling,
                              const Request& request, unsigned unit) {
   const Layer& layer = params.layer;
+  const bool fits = request_fits(params, request);
   const int group = unsigned(layer.heads) / layer.kv_heads;
   const auto take_digit = [&unit](unsigned base) {
     const int digit = unit % base;
@@ -85,7 +85,7 @@ QUIRE_DEVICE Piece make_unit(const AttentionParams& params, const Tiling& tiling
   piece.position = context + token;
   piece.k_start = request.k_start;
   piece.live = {most(0, context - layer.left), request.kv_len};
-  if (!request_fits(params, request)) piece.live = {0, 0};
+  if (!fits) piece.live = {0, 0};
   piece.tiles = piece.chain = key_tiles(layer, tiling, request, unit);
   piece.slot = kWholeUnit;
   return piece;

@@ -17,7 +17,7 @@ QUIRE_DEVICE bool carry(const AttentionParams& params, const Piece& piece, int f
   float* held = params.partials + carry_offset(params.layer, blockIdx.x, first_row) + lane_id();
   float *maxima = held + 32 * kSums, *totals = maxima + 32 * kRows;
   QUIRE_UNROLL
-  for (float& each : sums) each *= scale;
+  for (int i = 0; i < kSums; ++i) sums[i] *= scale;
   if (piece.tiles.begin > piece.chain.begin) {
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {

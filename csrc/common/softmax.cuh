@@ -97,15 +97,17 @@ class Softmax {
   // Scale, then softcap, then ALiBi.
   template <int kScores>
   QUIRE_DEVICE void shape(float (&scores)[kScores], int lane_key) const {
+    const float scale =
+        params_.softcap > 0 ? 2 * scale_ * ptx::reciprocal(params_.softcap) : scale_;
+    QUIRE_UNROLL
+    for (int i = 0; i < kScores; ++i) scores[i] *= scale;
     if (params_.softcap > 0) {
       // tanh(x) = 1 - 2 / (e^2x + 1). The hardware's tanh has only 11 bits.
-      const float inner = 2 * scale_ * ptx::reciprocal(params_.softcap);
       const float cap = params_.softcap * kLog2E;
       QUIRE_UNROLL
-      for (float& s : scores) s = fmaf(ptx::reciprocal(ptx::exp2(s * inner) + 1), -2 * cap, cap);
-    } else {
-      QUIRE_UNROLL
-      for (float& s : scores) s *= scale_;
+      for (int i = 0; i < kScores; ++i) {
+        scores[i] = fmaf(ptx::reciprocal(ptx::exp2(scores[i]) + 1), -2 * cap, cap);
+      }
     }
     if (!params_.alibi_slopes.data) return;
     QUIRE_UNROLL

@@ -72,19 +72,19 @@ struct StripSources {
 
 // Starts copying a strip's values to `target(row, chunk)`. Up to eight lanes read a row together.
 template <class Format, int kColumns, class Target>
-QUIRE_DEVICE void copy_strip(const StripSource& source, Target target) {
+QUIRE_DEVICE void copy_strip(const StripSource& source, int lane, Target target) {
   constexpr int kChunks = stored_bytes<Format>(kColumns) / 16;
   constexpr int kAcross = even_factor(kChunks, 8), kDown = 32 / kAcross;
   static_assert(kDown <= kStripKeys);
   const int live_chunks = stored_bytes<Format>(source.columns) >> 4;
   QUIRE_UNROLL
   for (int down = 0; down < kStripKeys; down += kDown) {
-    const int row = down + lane_id() / kAcross;
-    const char* from = source.data + int64_t(row) * source.stride + lane_id() % kAcross * 16;
+    const int row = down + lane / kAcross;
+    const char* from = source.data + int64_t(row) * source.stride + lane % kAcross * 16;
     const bool live = row >= source.rows.begin && row < source.rows.end;
     QUIRE_UNROLL
     for (int across = 0; across < kChunks; across += kAcross) {
-      const int chunk = across + lane_id() % kAcross;
+      const int chunk = across + lane % kAcross;
       ptx::copy_async<16>(target(row, chunk), from + across * 16, live && chunk < live_chunks);
     }
   }
@@ -112,13 +112,13 @@ struct Strip {
            row;
   }
 
-  QUIRE_DEVICE void fetch(const StripSource& source) {
-    copy_strip<Format, kColumns>(source, [this](int row, int at) { return chunk(row, at); });
-    const int row = lane_id() % kStripKeys;
+  QUIRE_DEVICE void fetch(const StripSource& source, int lane) {
+    copy_strip<Format, kColumns>(source, lane, [this](int row, int at) { return chunk(row, at); });
+    const int row = lane % kStripKeys;
     const bool live = row >= source.rows.begin && row < source.rows.end;
     QUIRE_UNROLL
     for (int pair = 0; pair < kScaleWords; pair += 2) {
-      const int word = pair + lane_id() / kStripKeys;
+      const int word = pair + lane / kStripKeys;
       if (word >= kScaleWords) continue;
       ptx::copy_async<4>(scales(row, 2 * word),
                          source.scales + int64_t(row) * source.scale_stride + 4 * word,
@@ -130,10 +130,10 @@ struct Strip {
   template <class T, class Target>
   QUIRE_DEVICE void expand(Target& tile, int first_row) {
     constexpr int kPairs = Format::kPairs;
-    const int row = lane_id() % kStripKeys;
+    const int lane = fresh_lane_id(), row = lane % kStripKeys;
     QUIRE_UNROLL
     for (int pair = 0; pair < kChunks; pair += 2) {
-      const int at = pair + lane_id() / kStripKeys;
+      const int at = pair + lane / kStripKeys;
       const uint4 stored = *chunk(row, at);
       const uint32_t words[] = {stored.x, stored.y, stored.z, stored.w};
       QUIRE_UNROLL

@@ -54,10 +54,11 @@ struct TileCopy {
                                       pages.first_key + first_row);
       const StripSource source = kOperand == Operand::kKeys ? both.k() : both.v();
       if constexpr (kQuantised<Format>) {
-        staged[strip].fetch(source);
+        staged[strip].fetch(source, lane_id());
       } else {
-        copy_strip<Format, kColumns>(
-            source, [&](int row, int chunk) { return tile->chunk(first_row + row, chunk); });
+        copy_strip<Format, kColumns>(source, lane_id(), [&](int row, int chunk) {
+          return tile->chunk(first_row + row, chunk);
+        });
       }
     });
   }

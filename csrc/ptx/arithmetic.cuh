@@ -8,6 +8,12 @@
 
 namespace quire::ptx {
 
+// The same value, of which the compiler knows nothing.
+QUIRE_DEVICE unsigned opaque(unsigned x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 QUIRE_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

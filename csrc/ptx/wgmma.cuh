@@ -26,11 +26,11 @@ QUIRE_DEVICE void await_products() {
 template <class Value, int kCount>
 QUIRE_DEVICE void pin(Value (&registers)[kCount]) {
   QUIRE_UNROLL
-  for (Value& each : registers) {
+  for (int i = 0; i < kCount; ++i) {
     if constexpr (std::is_same_v<Value, float>) {
-      asm volatile("" : "+f"(each)::"memory");
+      asm volatile("" : "+f"(registers[i])::"memory");
     } else {
-      asm volatile("" : "+r"(each)::"memory");
+      asm volatile("" : "+r"(registers[i])::"memory");
     }
   }
 }

@@ -18,21 +18,26 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
   static constexpr float kGain = Format::template kGain<T>;
 
   using Fragment = QueriesAcross<kRows / 8>;
-  using Mma = DecodeMma<T, Format, kColumns, kRows / 8>;
+  using Mma = DecodeMma<T, Format, kColumns, kRows / 8, Policy::kSharedQueries>;
 
   struct Shared {
     typename Policy::Ring rings[Policy::kWarps];
+    typename Mma::SharedQueries queries;
   };
 
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
-    if (!schedule_fits(params, *Schedule(params.schedule, params.layer).header)) return;
+    // The header and the run come in one trip to memory, the block table in a second.
+    const Schedule schedule(params.schedule, params.layer);
+    const Header header = *schedule.header;
     const int warp = warp_id();
+    if (lane_id() == 0) shared.rings[warp].run = schedule.runs[blockIdx.x];
+    __syncwarp();
+    if (!schedule_fits(params, header)) return;
     DecodeStream<Variant, Format> stream(params, shared.rings[warp], warp);
 
     for (unsigned number = 0; stream.piece(number).exists(); ++number) {
       const Piece& piece = stream.piece(number);
-      Mma mma;
-      mma.load_queries(params, piece);
+      const Mma mma(params, piece, shared.queries);
       Softmax<Variant, Fragment> softmax(params, piece, 0, kGain);
       float sums[Mma::kSums] = {};
 

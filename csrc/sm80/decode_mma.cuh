@@ -11,38 +11,22 @@
 
 namespace quire::sm80 {
 
-template <class T, class Format, int kColumns, int kQueryTiles>
-struct DecodeMma {
+template <class T, class Format, int kColumns, int kQueryTiles, bool kShared>
+class DecodeMma {
+ public:
   using Strips = Strip<Format, kColumns>;
   static constexpr int kPairs = Format::kPairs;
   static constexpr int kScores = 4 * kQueryTiles;  // Of one strip.
   static constexpr int kSums = kColumns / 16 * kScores;
 
-  uint32_t queries[kQueryTiles][kColumns / 8];
+  // For each query tile and 16 columns, every lane's operand.
+  using SharedQueries = std::conditional_t<kShared, uint2[kQueryTiles][kColumns / 16][32], char>;
 
-  QUIRE_DEVICE void load_queries(const AttentionParams& params, const Piece& piece) {
-    struct alignas(4 * kPairs) Words {
-      uint32_t at[kPairs];
-    };
-    QUIRE_UNROLL
-    for (int tile = 0; tile < kQueryTiles; ++tile) {
-      const QueryRow row(params.layer.decode, piece, tile * 8 + lane_id() / 4);
-      const Words* from = reinterpret_cast<const Words*>(params.q.row(0, row.token, row.head));
-      QUIRE_UNROLL
-      for (int chunk = 0; chunk < Strips::kChunks; ++chunk) {
-        Words words = {};
-        if (row.exists && chunk * 8 * kPairs < params.layer.head_size) {
-          words = from[chunk * 4 + lane_id() % 4];
-        }
-        QUIRE_UNROLL
-        for (int j = 0; j < kPairs; ++j) {
-          queries[tile][chunk * kPairs + j] =
-              kPairs == 1 ? words.at[0]
-                          : ptx::permute(words.at[j / 2], words.at[(j + kPairs) / 2],
-                                         j % 2 ? 0x7632 : 0x5410);
-        }
-      }
-    }
+  // All warps come here together, after the last piece's final barrier.
+  QUIRE_DEVICE DecodeMma(const AttentionParams& params, const Piece& piece, SharedQueries& shared)
+      : shared_(shared) {
+    if (!kShared || warp_id() == 0) load_queries(params, piece);
+    if constexpr (kShared) __syncthreads();
   }
 
   // scores[0 .. kScores) += K times the queries.
@@ -50,7 +34,8 @@ struct DecodeMma {
     each_operand<false>(k, [&](int step, const uint32_t (&a)[4]) {
       QUIRE_UNROLL
       for (int tile = 0; tile < kQueryTiles; ++tile) {
-        ptx::mma<T>(scores + 4 * tile, a, queries[tile][2 * step], queries[tile][2 * step + 1]);
+        const uint2 b = query(tile, step);
+        ptx::mma<T>(scores + 4 * tile, a, b.x, b.y);
       }
     });
   }
@@ -77,6 +62,45 @@ struct DecodeMma {
   }
 
  private:
+  QUIRE_DEVICE void load_queries(const AttentionParams& params, const Piece& piece) {
+    struct alignas(4 * kPairs) Words {
+      uint32_t at[kPairs];
+    };
+    QUIRE_UNROLL
+    for (int tile = 0; tile < kQueryTiles; ++tile) {
+      const QueryRow row(params.layer.decode, piece, tile * 8 + lane_id() / 4);
+      const Words* from = reinterpret_cast<const Words*>(params.q.row(0, row.token, row.head));
+      QUIRE_UNROLL
+      for (int chunk = 0; chunk < Strips::kChunks; ++chunk) {
+        Words words = {};
+        if (row.exists && chunk * 8 * kPairs < params.layer.head_size) {
+          words = from[chunk * 4 + lane_id() % 4];
+        }
+        QUIRE_UNROLL
+        for (int j = 0; j < kPairs; ++j) {
+          queries_[tile][chunk * kPairs + j] =
+              kPairs == 1 ? words.at[0]
+                          : ptx::permute(words.at[j / 2], words.at[(j + kPairs) / 2],
+                                         j % 2 ? 0x7632 : 0x5410);
+        }
+      }
+      if constexpr (kShared) {
+        QUIRE_UNROLL
+        for (int step = 0; step < kColumns / 16; ++step) {
+          shared_[tile][step][lane_id()] = {queries_[tile][2 * step], queries_[tile][2 * step + 1]};
+        }
+      }
+    }
+  }
+
+  QUIRE_DEVICE uint2 query(int tile, int step) const {
+    if constexpr (kShared) {
+      return shared_[tile][step][lane_id()];
+    } else {
+      return {queries_[tile][2 * step], queries_[tile][2 * step + 1]};
+    }
+  }
+
   // Calls `use(step, a)` with the 16-bit operand for each 16 of the strip's columns.
   template <bool kTransposed, class Use>
   static QUIRE_DEVICE void each_operand(Strips& strip, Use use) {
@@ -115,6 +139,9 @@ struct DecodeMma {
       for (int j = 0; j < kPairs; ++j) pairs[j] = ptx::multiply<T>(pairs[j], scales);
     }
   }
+
+  uint32_t queries_[kQueryTiles][kColumns / 8];
+  SharedQueries& shared_;
 };
 
 }  // namespace quire::sm80

@@ -25,10 +25,11 @@ struct DecodePolicy {
     float sums[8][partial_row_floats(kColumns)];
   };
 
-  static constexpr int kRingBytes = 96 * 1024;
-  static constexpr int kWarps = sizeof(Stage) * 12 <= kRingBytes  ? 4
-                                : sizeof(Stage) * 6 <= kRingBytes ? 2
-                                                                  : 1;
+  // Beside the sums and softmax of 32 long rows, their queries would spill.
+  static constexpr bool kSharedQueries = kCrowded && Variant::kQGroup == 32;
+
+  static constexpr int kRingBytes = (kSharedQueries ? 88 : 96) * 1024;
+  static constexpr int kWarps = least<int>(4, kRingBytes / (3 * sizeof(Stage)));
   static constexpr int kStages = least<int>(4, kRingBytes / (kWarps * sizeof(Stage)));
   static constexpr int kKeys = kWarps * kWarpKeys;
   static_assert(kStages >= 3);
@@ -39,47 +40,28 @@ struct DecodePolicy {
   struct Ring {
     Stage stages[kStages];
     Piece pieces[kPieces];
+    Run run;
   };
 };
 
-// Steps through the pieces of a decode block's run.
-class DecodeWalk {
- public:
-  explicit QUIRE_DEVICE DecodeWalk(const AttentionParams& params) : at_(run(params).begin) {}
+// Takes the first piece off what is left of a run.
+QUIRE_DEVICE Piece take_piece(const AttentionParams& params, Run& rest) {
+  const Cut at = rest.begin, end = rest.end;
+  if (at.same_tile(end)) return {};
+  Piece piece = make_unit(params, params.layer.decode, rest.request, at.unit);
+  const bool last = at.same_unit(end);
+  if (last) piece.tiles.end = piece.tiles.begin + end.tile;
+  piece.tiles.begin += at.tile;
+  if (last || at.tile > 0) piece.slot = rest.first_slot++;
 
-  QUIRE_DEVICE Piece next(const AttentionParams& params) {
-    const Run& mine = run(params);
-    if (at_.same_tile(mine.end)) return {};
-    const Request& request = at_.place == mine.begin.place
-                                 ? mine.request
-                                 : Schedule(params.schedule, params.layer).requests[at_.place];
-    Piece piece = make_unit(params, params.layer.decode, request, at_.unit);
-    const bool last = at_.same_unit(mine.end);
-    if (last) piece.tiles.end = piece.tiles.begin + mine.end.tile;
-    piece.tiles.begin += at_.tile;
-    if (at_.tile > 0) {
-      piece.slot = mine.first_slot;
-    } else if (last) {
-      piece.slot = mine.first_slot + (mine.begin.tile > 0);
-    }
-
-    if (last) {
-      at_ = mine.end;
-    } else if (at_.unit + 1 < unit_count(params.layer, params.layer.decode, request)) {
-      at_ = {at_.place, at_.unit + 1, 0};
-    } else {
-      at_ = {at_.place + 1, 0, 0};
-    }
-    return piece;
+  const bool more = at.unit + 1 < unit_count(params.layer, params.layer.decode, rest.request);
+  const Cut next = last ? end : more ? Cut{at.place, at.unit + 1, 0} : Cut{at.place + 1, 0, 0};
+  if (!more && !next.same_tile(end)) {
+    rest.request = Schedule(params.schedule, params.layer).requests[next.place];
   }
-
- private:
-  static QUIRE_DEVICE const Run& run(const AttentionParams& params) {
-    return Schedule(params.schedule, params.layer).runs[blockIdx.x];
-  }
-
-  Cut at_;
-};
+  rest.begin = next;
+  return piece;
+}
 
 template <class Variant, class Format>
 class DecodeStream {
@@ -88,7 +70,7 @@ class DecodeStream {
 
  public:
   QUIRE_DEVICE DecodeStream(const AttentionParams& params, typename Policy::Ring& ring, int warp)
-      : params_(params), ring_(ring), walk_(params), warp_key_(warp * Policy::kWarpKeys) {
+      : params_(params), ring_(ring), warp_key_(warp * Policy::kWarpKeys) {
     enter_piece();
     look_up();
 #pragma unroll 1
@@ -115,13 +97,14 @@ class DecodeStream {
     const Piece& current = piece(number_);
     if (current.exists()) {
       auto& strips = ring_.stages[stage_].strips;
+      const int lane = Policy::kCrowded ? fresh_lane_id() : lane_id();
       QUIRE_UNROLL
       for (int strip = 0; strip < Policy::kStrips; ++strip) {
         const int key = strip * kStripKeys;
         const StripSources<Format> sources(params_, current, pages_[key / kPageKeys],
                                            first_key(tile_) + key, key % kPageKeys);
-        strips.k[strip].fetch(sources.k());
-        strips.v[strip].fetch(sources.v());
+        strips.k[strip].fetch(sources.k(), lane);
+        strips.v[strip].fetch(sources.v(), lane);
       }
       if (++tile_ == current.tiles.end) enter_piece();
       look_up();
@@ -131,11 +114,10 @@ class DecodeStream {
   }
 
   QUIRE_DEVICE void enter_piece() {
-    const Piece next = walk_.next(params_);
     ++number_;
-    if (lane_id() == 0) ring_.pieces[number_ % Policy::kPieces] = next;
+    if (lane_id() == 0) ring_.pieces[number_ % Policy::kPieces] = take_piece(params_, ring_.run);
     __syncwarp();
-    tile_ = next.tiles.begin;
+    tile_ = piece(number_).tiles.begin;
   }
 
   // A step ahead of the copies, so that they never wait for the block table.
@@ -148,7 +130,6 @@ class DecodeStream {
 
   const AttentionParams& params_;
   typename Policy::Ring& ring_;
-  DecodeWalk walk_;
   const int warp_key_;
   unsigned number_ = ~0u;
   int tile_ = 0, stage_ = 0;

@@ -61,10 +61,12 @@ class Consumer {
     const Range tiles = piece.tiles;
 
     shared_.q_ring.await_full(q_at_);
+    shared_.k_ring.await_full(k_at_);
     begin_scores(scores);
     turns_.pass();
     end_scores<0>(scores);
     softmax.weigh(scores, tiles.begin * kKeys);
+    await_keys_after(scores, tiles.size() > 1);
     pack(weights, scores);
 
 #pragma unroll 1
@@ -74,6 +76,7 @@ class Consumer {
       turns_.pass();
       end_scores<1>(scores);
       softmax.weigh(scores, tile * kKeys);
+      await_keys_after(scores, tile + 1 < tiles.end);
       end_sums(sums, weights);
       softmax.rescale(sums);
       pack(weights, scores);
@@ -84,9 +87,16 @@ class Consumer {
     write_rows<T>(params_, piece, 16 * warp_, softmax, sums, kGain);
   }
 
+  // This wait ends a basic block. Within one, ptxas would lift the wait for the sums above the
+  // softmax, and the two would no longer overlap.
+  template <class Scores>
+  QUIRE_DEVICE void await_keys_after(Scores& weighed, bool more) {
+    ptx::pin(weighed);
+    if (more) shared_.k_ring.await_full(k_at_);
+  }
+
   template <class Scores>
   QUIRE_DEVICE void begin_scores(Scores& scores) {
-    shared_.k_ring.await_full(k_at_);
     turns_.take();
     start_scores<T, Config::kDepth>(scores, shared_.q, warp_ / 4 * 64, shared_.k[k_at_.stage]);
   }

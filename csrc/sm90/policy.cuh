@@ -51,8 +51,8 @@ struct Config {
   static constexpr int kRows = 64 * kConsumers, kKeys = Policy::kKeys;
   static constexpr int kColumns = least(round_up(kDepth, 64), 256);
 
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kStaged ? 56 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kStaged ? 224 : 232;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kStaged ? 72 : 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kStaged ? 216 : 232;
   static_assert(kProducerRegisters + kConsumers * kConsumerRegisters ==
                     512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers),
                 "the roles share out exactly what the block starts with");

@@ -21,34 +21,42 @@ class Producer {
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
 
   QUIRE_DEVICE void run() {
-    const Piece* last = nullptr;
-    for (Ring<2>::Cursor at;; shared_.piece_ring.release(at)) {
-      if (warp_ == 0) {
+    if constexpr (Config::kStaged) {
+      each_piece(warp_ == 0, [&](const Piece& piece) { convert_tiles(piece); });
+    } else if (warp_ == 0) {
+      each_piece(true, [&](const Piece& piece) {
+        load_tiles<Operand::kKeys>(piece, maps_.k, shared_.k, shared_.k_ring);
+      });
+    } else {
+      each_piece(false, [&](const Piece& piece) {
+        if (warp_ == 1) load_tiles<Operand::kValues>(piece, maps_.v, shared_.v, shared_.v_ring);
+        if (warp_ == 2) load_queries(piece);
+      });
+    }
+  }
+
+ private:
+  // The warp that `claims` does so only when it has asked for all its keys: a piece claimed early
+  // could have gone to a block that is free sooner.
+  template <class Load>
+  QUIRE_DEVICE void each_piece(bool claims, Load load) {
+    bool started = false;
+    for (Ring<2>::Cursor at;; shared_.piece_ring.release(at), started = true) {
+      Piece& piece = shared_.pieces[at.stage];
+      if (claims) {
         shared_.piece_ring.await_empty(at);
         if (lane_id() == 0) {
-          shared_.pieces[at.stage] = PrefillQueue::next(params_, last);
+          piece = PrefillQueue::next(params_, started ? &shared_.pieces[at.stage ^ 1] : nullptr);
           shared_.piece_ring.full[at.stage].arrive();
         }
         __syncwarp();
       }
       shared_.piece_ring.await_full(at);
-      const Piece& piece = shared_.pieces[at.stage];
       if (!piece.exists()) return;
-      last = &piece;
-
-      if constexpr (Config::kStaged) {
-        convert_tiles(piece);
-      } else if (warp_ == 0) {
-        load_tiles<Operand::kKeys>(piece, maps_.k, shared_.k, shared_.k_ring);
-      } else if (warp_ == 1) {
-        load_tiles<Operand::kValues>(piece, maps_.v, shared_.v, shared_.v_ring);
-      } else if (warp_ == 2) {
-        load_queries(piece);
-      }
+      load(piece);
     }
   }
 
- private:
   // One box of (tokens, heads) is the packed rows of the tile.
   QUIRE_DEVICE void load_queries(const Piece& piece) {
     const Tiling& tiling = params_.layer.prefill;

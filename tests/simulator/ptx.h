@@ -16,6 +16,7 @@ sim::Values values() {
 }
 
 inline float flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+inline unsigned opaque(unsigned x) { return x; }
 inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float log2(float x) { return log2f(flush(x)); }
 inline float reciprocal(float x) { return flush(1 / flush(x)); }

@@ -21,7 +21,7 @@ _COMPILE_FLAGS = (
     "-std=c++20",
     "-O3",
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall",
-    "-Xptxas=--warn-on-spills",
+    "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage",
 )
 _WERROR_FLAGS = ("-Werror=all-warnings", "-Xcompiler=-Werror", "-Xptxas=--warning-as-error")
 # The static runtime's symbols stay private, so they cannot be confused with torch's copy.
