@@ -5,6 +5,7 @@ With a GPU the kernels serve it, and without one the PyTorch fallback.
 
 import argparse
 import os
+from typing import Any
 
 QUESTIONS = ["What is the capital of France?", "Explain in one sentence why the sky is blue."]
 
@@ -28,7 +29,7 @@ def main() -> None:
         kv_cache_memory_bytes=1 << 30,
     )
     try:
-        chats = [[{"role": "user", "content": question}] for question in args.questions]
+        chats: list[Any] = [[{"role": "user", "content": text}] for text in args.questions]
         answers = llm.chat(chats, SamplingParams(temperature=0, max_tokens=48), use_tqdm=False)
     finally:
         llm.llm_engine.engine_core.shutdown()

@@ -69,14 +69,15 @@ def qgroups_for(headsize: int) -> list[int]:
 
 
 def all_prefill() -> list[PrefillVariant]:
-    variants = (PrefillVariant(*fields) for fields in product(HEAD_SIZES, *[_FLAG] * 6))
+    variants = (PrefillVariant(size, *on) for size in HEAD_SIZES for on in product(_FLAG, repeat=6))
     return [variant for variant in variants if variant.paged or not variant.b16]
 
 
 def all_decode() -> list[DecodeVariant]:
     return [
-        DecodeVariant(qgroup, headsize, *fields)
+        DecodeVariant(qgroup, headsize, pagesize, *on)
         for headsize in HEAD_SIZES
         for qgroup in qgroups_for(headsize)
-        for fields in product(PAGE_SIZES, *[_FLAG] * 3)
+        for pagesize in PAGE_SIZES
+        for on in product(_FLAG, repeat=3)
     ]

@@ -50,14 +50,14 @@ def engine(model, run, variables=None, **options):
             run.steps.append(offsets.diff().tolist())
         return plan_attention(spec, offsets, *args, **kwargs)
 
-    handler = logging.Handler()
-    handler.emit = lambda record: run.log.append(record.getMessage())
+    def record_line(record):  # A filter, because the first engine resets every handler.
+        run.log.append(record.getMessage())
+
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, variables or {}))
         stack.enter_context(mock.patch.object(metadata, "plan_attention", record_plan))
-        stack.enter_context(
-            mock.patch.object(logging.getLogger("vllm.quire"), "handlers", [handler])
-        )
+        quire_logger = logging.getLogger("vllm.quire")
+        stack.enter_context(mock.patch.object(quire_logger, "filters", [record_line]))
         # vLLM would import itself again, in another process, to inspect each new architecture.
         stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda job: job()))
         stack.callback(cleanup_dist_env_and_memory)

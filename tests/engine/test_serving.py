@@ -134,7 +134,6 @@ def test_quantised_cache(on_cpu, saved, unquantised, cache, layout, gain):
         ("llama", dict(hf_overrides={"head_dim": 20}), "head_size not supported"),
         ("phi3-96", dict(kv_cache_dtype="nvfp4"), "head_size is 96; with nvfp4 keys"),
         ("llama", dict(variables={"QUIRE_NO_FALLBACK": "1"}), "QUIRE_NO_FALLBACK is set"),
-        ("llama", dict(variables={"VLLM_BATCH_INVARIANT": "1"}), "needs Quire's kernels"),
         (
             "llama",
             dict(kv_cache_dtype="nvfp4", variables={"VLLM_KV_CACHE_LAYOUT": "LHBNC"}),
@@ -145,3 +144,10 @@ def test_quantised_cache(on_cpu, saved, unquantised, cache, layout, gain):
 def test_refused_at_start_up(on_cpu, saved, style, options, reason):
     with pytest.raises((ValueError, RuntimeError), match=reason):
         on_cpu(jobs.generate, saved(style)[0], **options)
+
+
+def test_batch_invariance_is_refused_over_the_fallback(alone, saved):
+    """In a process of its own, because the variable makes vLLM replace torch's operators."""
+    variables = {"VLLM_ATTENTION_BACKEND": "QUIRE", "VLLM_BATCH_INVARIANT": "1"}
+    with pytest.raises(RuntimeError, match="VLLM_BATCH_INVARIANT needs Quire's kernels"):
+        alone(variables, jobs.generate, saved("llama")[0])

@@ -97,6 +97,12 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
             sinks=self.sinks is not None,
         )
 
+    def workspace_size(self, head_size_v: int, block_size: int, device: torch.device) -> int:
+        """For either mask: vLLM says only at each step whether it is causal."""
+        specs = (self.spec(head_size_v, block_size, causal) for causal in (True, False))
+        requests = self.config.scheduler_config.max_num_seqs
+        return max(workspace_bytes(spec, requests, device) for spec in specs)
+
     def forward(
         self,
         layer: Any,
@@ -180,12 +186,7 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
         sorts = Counter(
             (each.attn_type, each.sliding_window) for each in quire_layers(self.config).values()
         )
-        spec = self.spec(
-            layer.head_size_v,
-            self.config.cache_config.block_size,
-            causal=layer.attn_type == AttentionType.DECODER,
-        )
-        size = workspace_bytes(spec, self.config.scheduler_config.max_num_seqs, device)
+        size = self.workspace_size(layer.head_size_v, self.config.cache_config.block_size, device)
         size *= max(1, self.config.parallel_config.num_ubatches)
         self.reserved = torch.empty(size // min(sorts.values()), dtype=torch.uint8, device=device)
 

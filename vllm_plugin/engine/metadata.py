@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from ..attention import Plan, plan_attention, workspace_bytes
+from ..attention import Plan, plan_attention
 from ..device import device_at
 from ..spec import AttentionSpec
 from . import coverage
@@ -66,13 +66,10 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
             impl.specs = [specs[causal] for causal in _masks(layer)]
             impl.device, impl.reserved = target, None
             if impl.kind not in self.kinds:
-                workspace = self._workspace(*specs.values())
+                size = impl.workspace_size(layer.head_size_v, kv_cache_spec.block_size, device)
+                workspace = torch.empty(size, dtype=torch.uint8, device=device)
                 self.kinds[impl.kind] = _Kind(specs[True], specs[False], workspace)
         coverage.announce(vllm_config, target)
-
-    def _workspace(self, *specs: AttentionSpec) -> Tensor:
-        size = max(workspace_bytes(spec, self.max_requests, self.device) for spec in specs)
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     @classmethod
     def get_cudagraph_support(
