@@ -50,8 +50,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.windows < 1 or args.length < 2:
         parser.error("--windows must be 1 or more, and --length 2 or more")
+    default = "\n".join(topics[topic] for topic in PROSE)
     try:
-        text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics[t] for t in PROSE)
+        text = args.text.read_text("utf-8-sig") if args.text else default
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read --text: {error}")
 
