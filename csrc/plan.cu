@@ -210,7 +210,7 @@ class Planner {
   Header header_ = {};
 };
 
-__global__ void __launch_bounds__(kThreads) plan(const __grid_constant__ PlanParams params) {
+__global__ void __launch_bounds__(kThreads, 1) plan(const __grid_constant__ PlanParams params) {
   ptx::await_predecessor();
   Planner(params).run();
 }
