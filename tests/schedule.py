@@ -15,8 +15,8 @@ def _padding(words):
 
 Request = _struct(
     *("index", "q_start", "q_len", "k_start", "kv_len", "splits", "first_slot"),
+    _padding(3),
     ("start", c_int64),
-    _padding(2),
 )
 Cut = _struct("place", "unit", "tile")
 Run = _struct(("request", Request), ("begin", Cut), ("end", Cut), "first_slot", _padding(1))

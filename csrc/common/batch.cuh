@@ -55,6 +55,7 @@ QUIRE_DEVICE Request read_request(const PlanParams& params, int index) {
           .kv_len = keys.size(),
           .splits = 1,
           .first_slot = 0,
+          .padding = {},
           .start = 0};
 }
 

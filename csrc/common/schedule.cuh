@@ -16,6 +16,7 @@ struct alignas(16) Request {
   int index;  // In the batch.
   int q_start, q_len, k_start, kv_len;
   int splits, first_slot;  // Prefill only: the pieces of each unit, and where their sums go.
+  int padding[3];          // Named, or CUDA 12.8 copies it bytewise through local memory.
   int64_t start;           // The work of all requests before it: decode cost, or prefill pieces.
 };
 
