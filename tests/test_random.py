@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from tests.cases import BF16, E4M3, FP16, FP32, NVFP4, QUANTISED, Case
 
 
-@st.composite
-def cases(draw, tier):
+def draw_case(draw, tier):
     def one_of(*values):
         return draw(st.sampled_from(values))
 
@@ -72,7 +71,7 @@ def test_random_cases(tier, pytestconfig):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(cases(tier))
+    @given(st.composite(lambda draw: draw_case(draw, tier))())
     def check(case):
         case.check(tier)
 
