@@ -132,3 +132,17 @@ def test_decode_blocks_get_equal_work(keys):
 def test_a_short_chunk_over_a_long_context_fills_the_gpu():
     _, pieces = check("hopper", 132, Case([(256, 32768)], (8, 1)))
     assert 120 <= len(pieces) <= 132
+
+
+@pytest.mark.parametrize("kv_heads", [1, 8, 128])
+@pytest.mark.parametrize(
+    "keys", [[MILLION], [131072], [131072] + 31 * [4097], 600 * [8193]], ids=lambda k: str(len(k))
+)
+def test_batch_invariance_splits_at_every_segment_or_at_none(monkeypatch, kv_heads, keys):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    schedule = planned("hopper", 132, Case([(1, each) for each in keys], (kv_heads, kv_heads)))
+    split = [request for request in schedule.prefills if request.splits > 1]
+    assert all(request.splits == -(-request.kv_len // 4096) for request in split)
+    slots = sum(kv_heads * request.splits for request in split)
+    assert slots == schedule.header.prefill_slots <= schedule.slots
+    assert bool(split) == (kv_heads * sum(keys) <= 4096 * schedule.slots)
