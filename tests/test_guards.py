@@ -124,6 +124,13 @@ def test_a_bad_offset_between_two_requests(tier, position, value, blamed):
     assert fields(faulty_step(tier, layer)) == ("cu_seqlens_q", blamed - 1, blamed, offsets[blamed])
 
 
+def test_a_request_without_queries_may_outgrow_its_table_row(tier):
+    layer = Layer(DECODE.but(requests=[(1, 40), (0, 50), (1, 33)]), tier.place)
+    layer.lengths["seqused_k"][1] = 1000
+    for validate in (False, True):
+        layer.assert_right(*layer.run(tier, validate=validate))
+
+
 @pytest.mark.parametrize("limit", [1, 39])
 def test_more_queries_than_max_seqlen_q(tier, limit):
     layer = Layer(DECODE.but(requests=[(1, 40), (40, 50), (1, 33)]), tier.place)
