@@ -1,7 +1,7 @@
 """The `tier` fixture runs one test on PyTorch, on the simulated kernels and on a GPU."""
 
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pytest
 
@@ -22,7 +22,7 @@ def pytest_configure(config):
 @dataclass
 class Tier:
     name: str
-    device: object = field(repr=False)  # vllm_plugin.device.Device
+    device: object  # vllm_plugin.device.Device
 
     @property
     def place(self):

@@ -85,7 +85,7 @@ class RowWriter {
   }
 
   float factor_;
-  int slot_columns_ = 0, out_columns_ = 0;  // One stays 0: two predicated stores beat a branch.
+  int slot_columns_ = 0, out_columns_ = 0;  // One stays 0, so that `write` needs no branch.
   char* target_ = nullptr;
 };
 

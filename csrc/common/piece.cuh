@@ -63,7 +63,7 @@ QUIRE_DEVICE bool request_fits(const AttentionParams& params, const Request& req
 QUIRE_DEVICE Piece make_unit(const AttentionParams& params, const Tiling& tiling,
                              const Request& request, unsigned unit) {
   const Layer& layer = params.layer;
-  const bool fits = request_fits(params, request);
+  const bool fits = request_fits(params, request);  // First, or a 32-register producer spills.
   const int group = unsigned(layer.heads) / layer.kv_heads;
   const auto take_digit = [&unit](unsigned base) {
     const int digit = unit % base;
