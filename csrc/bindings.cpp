@@ -17,6 +17,10 @@ void bind_field(py::class_<Struct>& type, const char* name, Field Struct::* fiel
     type.def_property(name, nullptr, [field](Struct& self, uintptr_t address) {
       self.*field = reinterpret_cast<Field>(address);
     });
+  } else if constexpr (std::is_same_v<Field, Divisor>) {
+    type.def_property(
+        name, [field](const Struct& self) { return int(self.*field); },
+        [field](Struct& self, int value) { self.*field = Divisor(value); });
   } else {
     type.def_readwrite(name, field);
   }
@@ -62,8 +66,8 @@ void bind_params(py::module_& m) {
   {
     using S = Layer;
     bind_struct<S>(m, "Layer", FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),
-                   FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(invariant),
-                   FIELD(prefill), FIELD(decode), FIELD(signature))
+                   FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(tma),
+                   FIELD(invariant), FIELD(prefill), FIELD(decode), FIELD(signature))
         .def(py::init())
         .def("schedule_bytes", &Schedule::bytes)
         .def("partial_bytes", [](const Layer& layer) {
@@ -79,11 +83,10 @@ void bind_params(py::module_& m) {
   }
   {
     using S = AttentionParams;
-    bind_struct<S>(m, "AttentionParams", FIELD(schedule), FIELD(partials), FIELD(requests),
-                   FIELD(tokens), FIELD(q), FIELD(out), FIELD(lse), FIELD(cache),
-                   FIELD(block_table), FIELD(table_stride), FIELD(table_width),
-                   FIELD(softmax_scale), FIELD(softcap), FIELD(q_descale), FIELD(k_descale),
-                   FIELD(v_descale), FIELD(alibi_slopes), FIELD(sinks), FIELD(float_sinks))
+    bind_struct<S>(m, "AttentionParams", FIELD(requests), FIELD(tokens), FIELD(q), FIELD(out),
+                   FIELD(cache), FIELD(table_stride), FIELD(table_width), FIELD(softmax_scale),
+                   FIELD(softcap), FIELD(q_descale), FIELD(k_descale), FIELD(v_descale),
+                   FIELD(alibi_slopes), FIELD(float_sinks))
         .def(py::init(&for_layer<S>));
   }
   {
@@ -93,6 +96,21 @@ void bind_params(py::module_& m) {
                    FIELD(k_scale), FIELD(v_scale))
         .def(py::init());
   }
+}
+
+// The layers of a step share their parameters, but for the tensors' addresses.
+void attend_at(const Context& context, const AttentionParams& like,
+               const std::array<uintptr_t, 15>& addresses, const std::vector<int>& kernels) {
+  AttentionParams p = like;
+  const uintptr_t* next = addresses.data();
+  const auto set = [&](auto&... pointers) {
+    ((pointers = reinterpret_cast<std::remove_reference_t<decltype(pointers)>>(*next++)), ...);
+  };
+  set(p.q.data, p.out.data, p.cache.k.data, p.cache.v.data);
+  set(p.cache.k_scales.data, p.cache.v_scales.data, p.block_table, p.lse, p.sinks);
+  set(p.alibi_slopes.data, p.q_descale.data, p.k_descale.data, p.v_descale.data);
+  set(p.schedule, p.partials);
+  attend(context, p, kernels);
 }
 
 // A launcher as Python calls it: with the device and the stream last.
@@ -113,7 +131,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("has_code_for", &has_code_for);
   m.def("launch_count", &launch_count);
   m.def("plan", on_stream(&launch_plan));
-  m.def("attend", on_stream(&attend));
+  m.def("attend", on_stream(&attend_at));
   m.def("write", on_stream(&launch_write));
   m.def("tiling", [](int kernel, const Layer& layer, int device, int sm_count) {
     return make_tiling(Context(device, 0), compiled_kernels().at(kernel), layer, sm_count);

@@ -28,14 +28,15 @@ Tiling make_tiling(const Context& context, const Kernel& kernel, const Layer& la
   const int resident = context.prepare(kernel.function, kernel.threads, kernel.shared_bytes);
   const int blocks_per_sm = least(resident, most(1, kMaxBlocks / sm_count));
   return {.rows = kernel.rows,
-          .keys = kernel.keys,
-          .columns = kernel.columns,
-          .heads = heads,
-          .tokens = kernel.rows / heads,
-          .head_tiles = ceil_div(group, heads),
-          .parts = ceil_div(layer.head_size_v, kernel.columns),
+          .columns = Divisor(kernel.columns),
+          .keys = Divisor(kernel.keys),
+          .heads = Divisor(heads),
+          .tokens = Divisor(kernel.rows / heads),
+          .head_tiles = Divisor(ceil_div(group, heads)),
+          .parts = Divisor(ceil_div(layer.head_size_v, kernel.columns)),
           .blocks_per_sm = blocks_per_sm,
-          .blocks = least(blocks_per_sm * sm_count, kMaxBlocks)};
+          .blocks = least(blocks_per_sm * sm_count, kMaxBlocks),
+          .tile_cycles = kernel.tile_cycles};
 }
 
 void attend(const Context& context, const AttentionParams& params,

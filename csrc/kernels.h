@@ -15,6 +15,7 @@ void launch_write(const Context& context, const WriteParams& params, const std::
 
 // A kernel that is compiled for every architecture of the build.
 const void* probe_kernel();
+const void* merge_kernel(bool fp16);
 
 struct Kernel {
   bool prefill;
@@ -22,6 +23,7 @@ struct Kernel {
   std::vector<int> fields;  // Its config line.
   std::string dtypes;       // Its entry of QUIRE_DTYPES.
   int rows, keys, columns;  // Of its tile.
+  int tile_cycles;
   int threads, shared_bytes;
   const void* function;
   void (*launch)(const Context&, Grid, const AttentionParams&);

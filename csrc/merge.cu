@@ -8,6 +8,7 @@ namespace quire {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBatch = 4;  // Slots that a thread reads before it uses the first.
 
 QUIRE_DEVICE Partial from_lane(const Partial& mine, int bit) {
   const auto swap = [bit](float value) { return __shfl_xor_sync(~0u, value, bit); };
@@ -15,33 +16,46 @@ QUIRE_DEVICE Partial from_lane(const Partial& mine, int bit) {
   return {{swap(v.x), swap(v.y), swap(v.z), swap(v.w)}, swap(mine.maximum), swap(mine.sum)};
 }
 
-// A unit with n slots has n blocks, each of which finishes an nth of its values.
+// Block `index` of a unit's `blocks` finishes its part of the unit's values.
 template <class T>
 QUIRE_DEVICE void merge_share(const AttentionParams& params, const Tiling& tiling,
-                              const Share& share) {
+                              const Share& share, int index, int blocks) {
   const Piece unit = make_unit(params, tiling, share.request, share.unit);
   const int quads = tiling.columns / 4;
-  const Range mine = part_of({0, unit.tokens * tiling.heads * quads},
-                             int(blockIdx.x) - share.first_slot, share.slots);
+  const Range mine = part_of({0, unit.tokens * tiling.heads * quads}, index, blocks);
   // The more slots, the fewer values a block has: spare lanes then read slots side by side.
   const int most_lanes = params.layer.invariant ? 1 : least(32, share.slots);
   int lanes = 1;
   while (lanes < most_lanes && 2 * lanes * mine.size() <= kThreads) lanes *= 2;
-  const int lane = threadIdx.x % lanes;
+  const int lane = threadIdx.x % lanes, place = threadIdx.x / lanes, step = kThreads / lanes;
+  ptx::await_predecessor();
 
-  for (int first = mine.begin; first < mine.end; first += kThreads / lanes) {
-    const int quad = first + threadIdx.x / lanes, row = quad / quads, column = quad % quads * 4;
+#pragma unroll 1
+  for (int first = mine.begin; first < mine.end; first += step) {
+    const int quad = first + place, row = tiling.columns.quotient(4 * quad),
+              column = 4 * quad - row * tiling.columns;
     const bool live = quad < mine.end && QueryRow(tiling, unit, row).exists &&
                       unit.first_column + column < params.layer.head_size_v;
     Partial total;
     if (live) {
       const float* sums = params.partials + slot_offset(params.layer, share.first_slot) +
                           row * partial_row_floats(tiling.columns);
-#pragma unroll 4
-      for (int slot = lane; slot < share.slots; slot += lanes) {
-        total.absorb(Partial::load(sums + slot * slot_floats(tiling), tiling.columns, column));
+#pragma unroll 1
+      for (int slot = lane; slot < share.slots; slot += kBatch * lanes) {
+        Partial batch[kBatch];
+        QUIRE_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const unsigned at = least(slot + i * lanes, share.slots - 1) * slot_floats(tiling);
+          batch[i] = Partial::load(sums + at, tiling.columns, column);
+        }
+        QUIRE_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          if (slot + i * lanes >= share.slots) batch[i].maximum = -INFINITY;
+          total.absorb(batch[i]);
+        }
       }
     }
+#pragma unroll 1
     for (int bit = 1; bit < lanes; bit *= 2) total.absorb(from_lane(total, bit));
     if (live && lane == 0) {
       RowWriter<T>(params, tiling, unit, row, total.maximum, total.sum, 1, column == 0)
@@ -53,7 +67,10 @@ QUIRE_DEVICE void merge_share(const AttentionParams& params, const Tiling& tilin
 QUIRE_DEVICE void clear_padding(const AttentionParams& params, int first_token) {
   const Layer& layer = params.layer;
   const int chunks = layer.head_size_v / 8;
+#pragma unroll 1
   for (int token = first_token + blockIdx.x; token < params.tokens; token += gridDim.x) {
+    ptx::await_predecessor();
+#pragma unroll 1
     for (int i = threadIdx.x; i < layer.heads * chunks; i += kThreads) {
       const int head = i / chunks, chunk = i % chunks;
       reinterpret_cast<uint4*>(params.out.row(0, token, head))[chunk] = {0, 0, 0, 0};
@@ -63,21 +80,41 @@ QUIRE_DEVICE void clear_padding(const AttentionParams& params, int first_token) 
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ AttentionParams params) {
-  ptx::await_predecessor();
+__global__ void __launch_bounds__(kThreads, 8)
+    merge(const __grid_constant__ AttentionParams params) {
+  ptx::release_successor();
+  ptx::forget_stale_reads();
   const Schedule schedule(params.schedule, params.layer);
   const Header header = *schedule.header;
-  const Share share = schedule.shares[blockIdx.x];
-  if (!schedule_fits(params, header)) return clear_padding(params, 0);
+  Share share = schedule.shares[blockIdx.x];
+  const bool fits = schedule_fits(params, header);
 
-  const int slot = blockIdx.x, prefill_slot = slot - first_prefill_slot(params.layer);
-  if (prefill_slot < 0 ? slot < header.decode_slots : prefill_slot < header.prefill_slots) {
-    merge_share<T>(params, prefill_slot < 0 ? params.layer.decode : params.layer.prefill, share);
+  // Each of decode's slots brings one block to its unit. Prefill's are larger, and share the rest.
+  const bool decode = int(blockIdx.x) < header.decode_slots;
+  if (fits && (decode || header.prefill_slots > 0)) {
+    int block = blockIdx.x, blocks_per_slot = 1, first_slot = 0;
+    if (!decode) {
+      block -= header.decode_slots;
+      blocks_per_slot = (gridDim.x - header.decode_slots) / header.prefill_slots;
+      first_slot = first_prefill_slot(params.layer);
+      share =
+          schedule.shares[first_slot + least(block / blocks_per_slot, header.prefill_slots - 1)];
+    }
+    const int index = block - (share.first_slot - first_slot) * blocks_per_slot;
+    if (index < share.slots * blocks_per_slot) {
+      merge_share<T>(params, decode ? params.layer.decode : params.layer.prefill, share, index,
+                     share.slots * blocks_per_slot);
+    }
   }
-  clear_padding(params, header.tokens);
+  clear_padding(params, fits ? header.tokens : 0);
+  if (blockIdx.x == 0) ptx::await_predecessor();
 }
 
 }  // namespace
+
+const void* merge_kernel(bool fp16) {
+  return reinterpret_cast<const void*>(fp16 ? merge<Fp16> : merge<Bf16>);
+}
 
 void launch_merge(const Context& context, const AttentionParams& params) {
   context.launch(params.layer.fp16 ? merge<Fp16> : merge<Bf16>,

@@ -1,13 +1,9 @@
 // What Python hands to the kernels. Shapes and strides are checked by then; index values are not.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <cstdint>
 
-#define QUIRE_DEVICE __device__ __forceinline__
-#define QUIRE_ANYWHERE __host__ __device__ __forceinline__
-#define QUIRE_UNROLL _Pragma("unroll")
+#include "common/divisor.cuh"
 
 namespace quire {
 
@@ -39,8 +35,14 @@ struct View {
   char* data;
   int64_t page_stride, token_stride, head_stride;
 
-  QUIRE_DEVICE char* row(int page, int token, int head) const {
+  QUIRE_DEVICE char* row(unsigned page, unsigned token, unsigned head) const {
     return data + page * page_stride + token * token_stride + head * head_stride;
+  }
+
+  // Whether each row starts `bytes` after the same row of `other`.
+  bool continues(const View& other, int bytes) const {
+    return data == other.data + bytes && page_stride == other.page_stride &&
+           token_stride == other.token_stride && head_stride == other.head_stride;
   }
 };
 
@@ -63,18 +65,22 @@ struct Cache {
 
 // How one kernel cuts up a layer. All zero if the step does not launch that kernel.
 struct Tiling {
-  int rows, keys, columns;  // Of a tile: query rows, keys and value columns.
-  int heads, tokens;        // Row r is token r / heads, and query head r % heads of a KV head.
-  int head_tiles, parts;    // Tiles across one KV head's query heads, and across value columns.
+  int rows;  // Of a tile: query rows, value columns and keys.
+  Divisor columns, keys;
+  Divisor heads, tokens;      // Row r is token r / heads, and query head r % heads of a KV head.
+  Divisor head_tiles, parts;  // Tiles across one KV head's query heads, and across value columns.
   int blocks_per_sm, blocks;
+  int tile_cycles;  // About what a tile costs an SM; 0 if the kernel cannot be kept to some SMs.
 };
 
 // What the plan and the attention kernels must agree on.
 struct Layer {
-  int heads, kv_heads, head_size, head_size_v;
-  int block_size;   // 0 if not paged.
-  int left, right;  // How far a query sees; kMaxLength for no limit.
+  int heads, head_size, head_size_v;
+  Divisor kv_heads;
+  Divisor block_size;  // 0 if not paged.
+  int left, right;     // How far a query sees; kMaxLength for no limit.
   bool fp16;
+  bool tma;        // Whether decode may use it.
   bool invariant;  // See common/prefill_output.cuh.
   Tiling prefill, decode;
   int signature;

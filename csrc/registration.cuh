@@ -22,8 +22,9 @@ struct Registration {
             .rows = K::kRows,
             .keys = K::kKeys,
             .columns = K::kColumns,
+            .tile_cycles = K::kTileCycles,
             .threads = K::kThreads,
-            .shared_bytes = sizeof(typename K::Shared),
+            .shared_bytes = K::kSharedBytes,
             .function = K::function(),
             .launch = K::launch};
   }

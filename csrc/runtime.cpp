@@ -23,6 +23,12 @@ int64_t launches = 0;
 DeviceState make_state() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe_kernel()), "find the kernels");
+  // An SM changes its split of L1 and shared memory only when idle, and merge blocks share SMs.
+  for (const bool fp16 : {false, true}) {
+    check(cudaFuncSetAttribute(merge_kernel(fp16), cudaFuncAttributePreferredSharedMemoryCarveout,
+                               100),
+          "set a kernel's share of L1");
+  }
   // The first call may come during a graph capture, which forbids allocation unless relaxed.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode), "relax the capture mode");

@@ -19,7 +19,7 @@ Request = _struct(
     ("start", c_int64),
 )
 Cut = _struct("place", "unit", "tile")
-Run = _struct(("request", Request), ("begin", Cut), ("end", Cut), "first_slot", _padding(1))
+Run = _struct(("request", Request), ("begin", Cut), ("end", Cut), "first_slot", "teams")
 Share = _struct(("request", Request), "unit", "first_slot", "slots", _padding(1))
 Header = _struct(
     *("signature", "requests", "tokens", "decode_requests", "decode_slots"),
@@ -82,8 +82,9 @@ class Schedule:
             if last:
                 return
             slot += tiles != whole
-            more = unit + 1 < self.units(tiling, request)
-            place, unit, tile = (place, unit + 1, 0) if more else (place + 1, 0, 0)
+            unit, tile = unit + run.teams, 0
+            if unit >= self.units(tiling, request):
+                place, unit = place + 1, unit % run.teams
 
     def prefill_pieces(self, request):
         tiling, splits = self.layer.prefill, request.splits

@@ -170,3 +170,26 @@ def test_nvfp4_views_refuse_other_caches():
     for other in (cache.char(), cache[:, :3], cache[..., :64], cache[:, :, ::2]):
         with pytest.raises(ValueError, match="kv_cache"):
             nvfp4_views(other)
+
+
+@refusals(
+    ("q", shifted, "q starts 2 bytes past a multiple of 16"),
+    ("k", to(FP16), "k is torch.float16"),
+    ("v", padded_rows, "v has strides"),
+    ("block_table", lambda table: table[:1], "block_table has shape"),
+    ("sinks", given([0.0] * 4), "sinks is a list"),
+    ("softcap", given(-1.0), "softcap is -1.0"),
+)
+def test_a_good_layer_does_not_vouch_for_the_next(kernel_tier, name, spoil, message):
+    layer = Layer(CASE, kernel_tier.place)
+    plan = layer.plan()
+    with kernel_tier.serving():
+        run_attention(plan, **layer.tensors)
+    with pytest.raises((ValueError, TypeError), match=message):
+        run_attention(plan, **spoiled(layer.tensors, name, spoil))
+
+
+def test_layers_of_one_layout_read_their_own_tensors(kernel_tier):
+    case = CASE.but(kv=NVFP4, lse=True, q_dtype=E4M3)
+    for layer in [Layer(case.but(seed=seed), kernel_tier.place) for seed in (1, 2)]:
+        layer.assert_right(*layer.run(kernel_tier))

@@ -248,8 +248,9 @@ def test_19_small_weights_survive_a_long_fp8_context(tier, queries):
     case = Case([(queries, keys)], (1, 1), 64, kv=E4M3, block_size=64, num_splits=1)
     if tier.gpu or queries > 1:
         assert_everywhere(case.but(q=constant(0), v=constant(1)).check(tier), 1)
-    out = case.but(q=constant(1), k=first_is(1.0, 0.0), v=first_is(0.0, 1.0)).check(tier)
-    assert_everywhere(out[-1:], (keys - 1) / (keys - 1 + math.exp(8)))
+    for first in (1.0, 2.0):  # The others' weights are e^-8 and e^-16 of the first key's.
+        out = case.but(q=constant(1), k=first_is(first, 0.0), v=first_is(0.0, 1.0)).check(tier)
+        assert_everywhere(out[-1:], (keys - 1) / (keys - 1 + math.exp(8 * first)))
 
 
 @pytest.mark.parametrize("kv", [None, E4M3], ids=label)

@@ -183,3 +183,52 @@ def test_inputs_written_late_by_the_kernel_before(gpu_tier):
             write_late[(1,)](scale, factor)
             outs.append(run_attention(plan, **layer.tensors)[0])
     assert all(torch.equal(out, expected[turn % 2]) for turn, out in enumerate(outs))
+
+
+@pytest.mark.parametrize("queries", [(1, 1), (1, 40), (6, 6)], ids=["decode", "mixed", "prefill"])
+@pytest.mark.parametrize("name", ["block_table", "q", "k", "v"])
+def test_reading_ahead_changes_nothing(gpu_tier, name, queries):
+    """Kernels look at the table and the first keys before the kernel that writes them has ended."""
+    if torch.cuda.get_device_capability(0) < (9, 0):
+        pytest.skip("dependent launch needs compute capability 9.0")
+    pytest.importorskip("triton")
+    from tests.late_writer import write_late
+
+    layer = Layer(Case([(count, 100) for count in queries], (16, 2)), gpu_tier.place)
+    tensor, (page, other) = layer.tensors[name], layer.tensors["block_table"][0, :2].tolist()
+    target = tensor[page] if name in "kv" else tensor
+    values, expected = ((page, other) if name == "block_table" else (1.0, 4.0)), []
+    for value in values:
+        write_late[(1,)](target, value)
+        gpu_tier.synchronize()
+        expected.append(layer.run(gpu_tier)[0])
+    assert not torch.equal(*expected)
+    plan, outs = layer.plan(), []
+    with gpu_tier.serving():
+        for turn in range(100):
+            write_late[(1,)](target, values[turn % 2])
+            outs.append(run_attention(plan, **layer.tensors)[0])
+    assert all(torch.equal(out, expected[turn % 2]) for turn, out in enumerate(outs))
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+def test_steps_in_one_graph_each_follow_their_own_plan(gpu_tier, queries):
+    """Kernels read the schedule without waiting, and nothing here comes between two launches."""
+    cases = [CASE.but(requests=[(1, 9000 // n), (queries, 300 * n)], seed=n) for n in (1, 7)]
+    layers = [Layer(case, gpu_tier.place) for case in cases]
+    expected = [case.check(gpu_tier) for case in cases]
+    size = workspace_bytes(CASE.spec, 2, gpu_tier.place)
+    workspace = torch.empty(size, dtype=torch.uint8, device=gpu_tier.place)
+    outs = [torch.empty_like(expected[turn % 2]) for turn in range(40)]
+
+    def steps():
+        for turn, out in enumerate(outs):
+            layer = layers[turn % 2]
+            run_attention(layer.plan(workspace), **layer.tensors, out=out)
+
+    graph = captured(gpu_tier, steps)
+    for _ in range(20):
+        for out in outs:
+            out.fill_(torch.nan)
+        graph.replay()
+        assert all(torch.equal(out, expected[turn % 2]) for turn, out in enumerate(outs))

@@ -73,9 +73,9 @@ def check(tier, sm_count, case):
     each = [list(schedule.prefill_pieces(request)) for request in schedule.prefills]
     starts = [request.start for request in schedule.prefills]
     assert [*starts, header.prefill_pieces] == [0, *accumulate(map(len, each))]
-    assert header.prefill_blocks == min(
-        header.prefill_pieces, layer.prefill.blocks, budget * layer.prefill.blocks_per_sm
-    )
+    most = min(header.prefill_pieces, layer.prefill.blocks, budget * layer.prefill.blocks_per_sm)
+    shared = tier == "hopper" and schedule.decodes
+    assert (min(most, 1) if shared else most) <= header.prefill_blocks <= most
     pieces = [piece for own in each for piece in own]
     slots = range(schedule.first_prefill_slot, schedule.first_prefill_slot + header.prefill_slots)
     assert slots.stop <= schedule.slots
@@ -125,8 +125,23 @@ def test_any_step_on_any_gpu(pytestconfig):
 )
 def test_decode_blocks_get_equal_work(keys):
     runs, _ = check("hopper", 132, Case([(1, each) for each in keys], (32, 8)))
-    costs = [sum(len(piece.tiles) + 1 for piece in run) for run in runs]
+    costs = [sum(len(piece.tiles) + 1 for piece in run) for run in runs if run]
+    assert len(costs) >= 0.9 * len(runs)
     assert max(costs) - min(costs) <= 4
+
+
+def test_the_heads_of_a_request_are_cut_alike():
+    runs, _ = check("hopper", 132, Case([(1, 1000 + 777 * n) for n in range(40)], (32, 8)))
+    for first in range(0, len(runs), 8):
+        team = runs[first : first + 8]
+        assert [{piece.unit for piece in run} for run in team] == [{head} for head in range(8)]
+        assert len({tuple((piece.request, piece.tiles) for piece in run) for run in team}) == 1
+
+
+@pytest.mark.parametrize(("prompt", "fewest", "most"), [(512, 1, 12), (8192, 67, 131)])
+def test_prefill_leaves_sms_to_decode(prompt, fewest, most):
+    schedule = planned("hopper", 132, Case(128 * [(1, 2048)] + [(prompt, prompt)], (32, 8)))
+    assert fewest <= schedule.header.prefill_blocks <= most
 
 
 def test_a_short_chunk_over_a_long_context_fills_the_gpu():

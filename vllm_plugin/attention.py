@@ -129,7 +129,10 @@ def run_attention(
         k_descale=k_descale,
         v_descale=v_descale,
     )
-    checks.check_call(spec, batch, call)
+    layout = [batch.size, quantised_q, *call.layout()]
+    params = plan.launcher.recall(layout)
+    if params is None:
+        checks.check_call(spec, batch, call)
     # vLLM passes a layer's scales whatever its cache holds.
     if not quantised_q:
         call.q_descale = None
@@ -143,8 +146,10 @@ def run_attention(
         fallback.attend(spec, batch, call, validation.read_requests(spec, batch, call))
     elif tokens and batch.size and k.shape[0] and (block_table is None or block_table.shape[1]):
         assert plan.schedule is not None and plan.partials is not None
-        checks.check_call_alignment(call)
-        plan.launcher.run(call, batch.size, plan.schedule, plan.partials)
+        if params is None:
+            checks.check_call_alignment(call)
+            params = plan.launcher.describe(call, batch.size, layout)
+        plan.launcher.run(params, call, plan.schedule, plan.partials)
     else:
         _attend_to_nothing(plan, call)
     return out, call.lse

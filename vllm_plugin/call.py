@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+ALIGNMENT = 16  # Of TMA, cp.async and vector stores.
+
 
 @dataclass(slots=True, kw_only=True)
 class Batch:
@@ -41,6 +43,24 @@ class Call:
     q_descale: Tensor | None
     k_descale: Tensor | None
     v_descale: Tensor | None
+
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """In the order of `attend_at` in csrc/bindings.cpp."""
+        return (
+            *(self.q, self.out, self.k, self.v, *(self.block_scales or (None, None))),
+            *(self.block_table, self.lse, self.sinks, self.alibi_slopes),
+            *(self.q_descale, self.k_descale, self.v_descale),
+        )
+
+    def layout(self) -> list[object]:
+        """All that is checked of a call. The layers of a step differ only in their addresses."""
+        forms = [
+            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT)
+            if isinstance(x, Tensor)
+            else type(x)
+            for x in self.tensors()
+        ]
+        return [self.softmax_scale, self.softcap, *forms]
 
 
 @dataclass(slots=True, kw_only=True)

@@ -10,11 +10,10 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from .call import Batch, Call, Write
+from .call import ALIGNMENT, Batch, Call, Write
 from .formats import NVFP4_BLOCK
 from .spec import MAX_LENGTH, MAX_REQUESTS, QUERY_DTYPES, AttentionSpec, check_kv_dtype
 
-_ALIGNMENT = 16  # Of TMA, cp.async and vector stores.
 _SCALE_ALIGNMENT = 4
 _MAX_TOKEN_STRIDE = 1 << 31  # Bytes.
 
@@ -75,7 +74,7 @@ def check_factor(
         raise ValueError(f"{name} has shape {tuple(given)}; it must broadcast to {shape}")
 
 
-def _check_aligned(name: str, tensor: Tensor, token_axis: int, alignment: int = _ALIGNMENT) -> None:
+def _check_aligned(name: str, tensor: Tensor, token_axis: int, alignment: int = ALIGNMENT) -> None:
     """What kernels need beyond the fallback. The stride of a size-1 dimension is never used."""
     shape, strides, itemsize = tensor.shape, tensor.stride(), tensor.itemsize
     if offset := tensor.data_ptr() % alignment:

@@ -44,6 +44,7 @@ class Device:
     module: Any = None
     kernels: tuple[Kernel, ...] = field(default=(), repr=False)
     sm_count: int = 0
+    hopper: bool = False  # Whether it runs the Hopper tier.
     gap: str = ""
 
     @property
@@ -51,7 +52,8 @@ class Device:
         return self.place.index or 0
 
     def stream(self) -> int:
-        return torch.cuda.current_stream(self.place).cuda_stream
+        # As Triton does: torch.cuda.current_stream takes longer than a launch.
+        return torch._C._cuda_getCurrentRawStream(self.index)
 
     def capturing(self) -> bool:
         return self.place.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -102,4 +104,4 @@ def device_at(place: torch.device) -> Device:
     hopper = tier == "hopper" and capability == (9, 0)
     kernels = tuple(k for k in compiled_kernels(module) if hopper or k.tier == "portable")
     sm_count = torch.cuda.get_device_properties(place).multi_processor_count
-    return Device(place, module, kernels, sm_count)
+    return Device(place, module, kernels, sm_count, hopper)

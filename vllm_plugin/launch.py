@@ -23,6 +23,7 @@ class Launcher:
         self.selection = device.select(spec, max_seqlen_q)
         self.gap = self.selection.gap
         self.signature = self.partial_bytes = 0
+        self._described: tuple[object, Any] = None, None
         if self.gap:
             return
         self._sm_budget = max(1, device.sm_count - sm_margin)
@@ -33,6 +34,7 @@ class Launcher:
         layer.block_size = spec.block_size or 0
         layer.left, layer.right = spec.reach
         layer.fp16 = spec.dtype == torch.float16
+        layer.tma = device.hopper
         layer.invariant = spec.batch_invariant
         layer.prefill = self._tiling(self.selection.prefill)
         layer.decode = self._tiling(self.selection.decode)
@@ -64,26 +66,34 @@ class Launcher:
         params.sm_budget = self._sm_budget
         device.module.plan(params, device.index, device.stream())
 
-    def run(self, call: Call, num_requests: int, schedule: Tensor, partials: Tensor) -> None:
-        device, module = self.device, self.device.module
+    def describe(self, call: Call, num_requests: int, layout: object) -> Any:
+        """The parameters of a checked call, which then serve others of the same layout."""
+        module = self.device.module
         params = module.AttentionParams(self.layer)
-        params.schedule, params.partials = schedule.data_ptr(), partials.data_ptr()
         params.requests, params.tokens = num_requests, call.q.shape[0]
         params.q, params.out = _view(module, call.q), _view(module, call.out)
         params.cache = _cache(module, call.k, call.v, call.block_scales)
         params.softmax_scale, params.softcap = call.softmax_scale, call.softcap
         if (table := call.block_table) is not None:
-            params.block_table = table.data_ptr()
             params.table_stride, params.table_width = table.stride(0), table.shape[1]
-        if call.lse is not None:
-            params.lse = call.lse.data_ptr()
-        if call.sinks is not None:
-            params.sinks = call.sinks.data_ptr()
-            params.float_sinks = call.sinks.dtype == torch.float32
+        params.float_sinks = call.sinks is not None and call.sinks.dtype == torch.float32
         for name in ("q_descale", "k_descale", "v_descale", "alibi_slopes"):
             if (factors := getattr(call, name)) is not None:
                 setattr(params, name, _factors(module, factors))
-        module.attend(params, self._kernels, device.index, device.stream())
+        self._described = layout, params
+        return params
+
+    def recall(self, layout: object) -> Any:
+        """What `describe` last returned, if that was for this layout, or else None."""
+        known, params = self._described
+        return params if known == layout else None
+
+    def run(self, params: Any, call: Call, schedule: Tensor, partials: Tensor) -> None:
+        device = self.device
+        addresses = [
+            0 if x is None else x.data_ptr() for x in (*call.tensors(), schedule, partials)
+        ]
+        device.module.attend(params, addresses, self._kernels, device.index, device.stream())
 
 
 _cached_launcher = cache(Launcher)

@@ -80,7 +80,13 @@ struct Fp8 {
 
   template <class T>
   static QUIRE_DEVICE uint32_t in_order(uint32_t word, int j) {
-    return widen<T>(word, 2 * j, 2 * j + 1);
+    if constexpr (std::is_same_v<T, Fp16> && Code::kBias == Fp16::kBias) {
+      return ptx::permute(word, 0, j ? 0x3424 : 0x1404);
+    } else if constexpr (std::is_same_v<T, Fp16> && ptx::kHasFp8) {
+      return ptx::widen_e4m3(word >> 16 * j);
+    } else {
+      return widen<T>(word, 2 * j, 2 * j + 1);
+    }
   }
 
  private:

@@ -19,6 +19,11 @@ struct QueriesDown {
   static QUIRE_DEVICE int lane_offset() { return lane_id() % 4 * 2; }
   static QUIRE_DEVICE int warp_row(int row) { return row * 8 + lane_id() / 4; }
 
+  // How many of a row's entries have an offset below this one, which is not negative.
+  static QUIRE_DEVICE constexpr int entries_below(int offset) {
+    return (offset >> 3) * 2 + least(offset & 7, 2);
+  }
+
   // The first of the four entries for a row tile and the 8 columns from `offset` on.
   static QUIRE_DEVICE constexpr int entry(int tile, int offset) {
     return (offset / 8 * kTiles + tile) * 4;
@@ -45,6 +50,7 @@ struct QueriesAcross {
   static QUIRE_DEVICE constexpr int offset(int i) { return i / (4 * kTiles) * 16 + i / 2 % 2 * 8; }
   static QUIRE_DEVICE int lane_offset() { return lane_id() / 4; }
   static QUIRE_DEVICE int warp_row(int row) { return row / 2 * 8 + lane_id() % 4 * 2 + row % 2; }
+  static QUIRE_DEVICE constexpr int entries_below(int offset) { return (offset + 7) >> 3; }
 };
 
 // Combines a value over the lanes that share a query row.

@@ -17,10 +17,9 @@ struct Mask {
     return {begin, least(piece.live.end, position + 1 + (Variant::kCausal ? 0 : layer.right))};
   }
 
-  // False if every query of the piece sees all of these keys.
-  QUIRE_DEVICE bool cuts(int first_key, int keys) const {
-    return first_key + keys > visible(piece.position).end ||
-           first_key < visible(piece.position + piece.tokens - 1).begin;
+  // The keys that every query of the piece sees.
+  QUIRE_DEVICE Range unmasked() const {
+    return {visible(piece.position + piece.tokens - 1).begin, visible(piece.position).end};
   }
 };
 

@@ -19,6 +19,7 @@ QUIRE_ANYWHERE constexpr Int most(Int a, Int b) {
 }
 
 QUIRE_ANYWHERE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+QUIRE_ANYWHERE int ceil_div(int a, const Divisor& b) { return b.quotient(a + b - 1); }
 QUIRE_ANYWHERE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // The largest power of two that divides n, up to `limit`.

@@ -44,16 +44,15 @@ class RowWriter {
   // `leads` is true for one of the threads that write the row. Values are multiplied by `scale`.
   QUIRE_DEVICE RowWriter(const AttentionParams& params, const Tiling& tiling, const Piece& piece,
                          int row, float maximum, float sum, float scale, bool leads)
-      : factor_(scale) {
+      : factor_(scale), whole_(piece.slot == kWholeUnit) {
     const QueryRow query(tiling, piece, row);
     if (!query.exists) return;
-    const int columns = params.layer.head_size_v - piece.first_column;
-    if (piece.slot != kWholeUnit) {
+    columns_ = params.layer.head_size_v - piece.first_column;
+    if (!whole_) {
       float* sums = params.partials + slot_offset(params.layer, piece.slot) +
                     row * partial_row_floats(tiling.columns);
       if (leads) *reinterpret_cast<float2*>(sums + tiling.columns) = {maximum, sum};
       target_ = reinterpret_cast<char*>(sums);
-      slot_columns_ = columns;
       return;
     }
     if (kSink && params.sinks) {
@@ -68,14 +67,27 @@ class RowWriter {
           (maximum + ptx::log2(sum)) * kLn2;
     }
     target_ = params.out.row(0, query.token, query.head) + 2 * piece.first_column;
-    out_columns_ = columns;
   }
 
   QUIRE_DEVICE void write(int column, float4 v) const {
-    v = {v.x * factor_, v.y * factor_, v.z * factor_, v.w * factor_};
-    const uint2 packed = {ptx::pack<T>(v.x, v.y), ptx::pack<T>(v.z, v.w)};
-    if (column < slot_columns_) *reinterpret_cast<float4*>(target_ + 4 * column) = v;
-    if (column < out_columns_) *reinterpret_cast<uint2*>(target_ + 2 * column) = packed;
+    if (column >= columns_) return;
+    if (whole_) return write_packed(column, {pack(v.x, v.y), pack(v.z, v.w)});
+    *reinterpret_cast<float4*>(target_ + 4 * column) = {v.x * factor_, v.y * factor_, v.z * factor_,
+                                                        v.w * factor_};
+  }
+
+  // For a part of a unit.
+  QUIRE_DEVICE void write_sums(int column, float x, float y) const {
+    if (column < columns_)
+      *reinterpret_cast<float2*>(target_ + 4 * column) = {x * factor_, y * factor_};
+  }
+
+  // For a whole unit. Lanes of one row may trade pairs between the two calls.
+  QUIRE_DEVICE uint32_t pack(float x, float y) const {
+    return ptx::pack<T>(x * factor_, y * factor_);
+  }
+  QUIRE_DEVICE void write_packed(int column, uint2 pairs) const {
+    if (column < columns_) *reinterpret_cast<uint2*>(target_ + 2 * column) = pairs;
   }
 
  private:
@@ -85,7 +97,8 @@ class RowWriter {
   }
 
   float factor_;
-  int slot_columns_ = 0, out_columns_ = 0;  // One stays 0, so that `write` needs no branch.
+  bool whole_;
+  int columns_ = 0;
   char* target_ = nullptr;
 };
 

@@ -18,7 +18,7 @@ struct PageLookup {
       : id(0), token(-1) {
     if (!piece.live.overlaps(first, count)) return;
     if constexpr (kPaged) {
-      const int column = unsigned(first) / params.layer.block_size;
+      const unsigned column = params.layer.block_size.quotient(first);
       id = params.block_table[piece.request * params.table_stride + column];
       token = first - column * params.layer.block_size;
     } else {
@@ -26,12 +26,17 @@ struct PageLookup {
     }
   }
 
-  // Whether the page may be read. A live id outside the cache is reported, and reads as zeros.
+  QUIRE_DEVICE bool usable(const AttentionParams& params) const {
+    return token >= 0 && (!kPaged || unsigned(id) < unsigned(params.cache.pages));
+  }
+
+  // As `usable`, and reports a live id outside the cache. Its keys then read as zeros.
   QUIRE_DEVICE bool checked(const AttentionParams& params, const Piece& piece, int first) const {
+    if (usable(params)) [[likely]]
+      return true;
     if (token < 0) return false;
-    if (!kPaged || unsigned(id) < unsigned(params.cache.pages)) return true;
-    const int column = unsigned(first) / params.layer.block_size;
-    report(params.fault, FaultKind::kBlockId, piece.request, column, id);
+    report(params.fault, FaultKind::kBlockId, piece.request,
+           params.layer.block_size.quotient(first), id);
     return false;
   }
 };

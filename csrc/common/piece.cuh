@@ -19,6 +19,7 @@ struct Piece {
   Range tiles;  // Empty once a block's work is done.
   Range chain;  // The tiles of this piece, and of those before and after it that carry its sums.
   int slot;
+  bool read_once;  // No other unit has the same keys.
 
   QUIRE_DEVICE bool exists() const { return tiles.size() > 0; }
 };
@@ -29,7 +30,7 @@ struct QueryRow {
   bool exists;
 
   QUIRE_DEVICE QueryRow(const Tiling& tiling, const Piece& piece, int row) {
-    const int down = unsigned(row) / tiling.heads, across = row - down * tiling.heads;
+    const int down = tiling.heads.quotient(row), across = row - down * tiling.heads;
     token = piece.first_token + down;
     head = piece.first_head + across;
     exists = down < piece.tokens && across < piece.heads;
@@ -50,7 +51,8 @@ QUIRE_DEVICE bool request_fits(const AttentionParams& params, const Request& req
   const int block_size = params.layer.block_size;
   const int64_t room =
       block_size ? int64_t(params.table_width) * block_size : params.cache.page_size;
-  if (q_end <= params.tokens && k_end <= room) return true;
+  if (q_end <= params.tokens && k_end <= room) [[likely]]
+    return true;
   const FaultKind kind = q_end > params.tokens ? FaultKind::kQueryOffset
                          : block_size          ? FaultKind::kKvLength
                                                : FaultKind::kKeyOffset;
@@ -64,23 +66,23 @@ QUIRE_DEVICE Piece make_unit(const AttentionParams& params, const Tiling& tiling
                              const Request& request, unsigned unit) {
   const Layer& layer = params.layer;
   const bool fits = request_fits(params, request);  // First, or a 32-register producer spills.
-  const int group = unsigned(layer.heads) / layer.kv_heads;
-  const auto take_digit = [&unit](unsigned base) {
-    const int digit = unit % base;
-    unit /= base;
-    return digit;
+  const int group = layer.kv_heads.quotient(layer.heads);
+  const auto take_digit = [&unit](const Divisor& base) {
+    const unsigned whole = unit;
+    unit = base.quotient(whole);
+    return int(whole - unit * base);
   };
   Piece piece;
   piece.first_column = take_digit(tiling.parts) * tiling.columns;
   const int head = take_digit(tiling.head_tiles) * tiling.heads;
   piece.kv_head = take_digit(layer.kv_heads);
   piece.first_head = piece.kv_head * group + head;
-  piece.heads = least(tiling.heads, group - head);
+  piece.heads = least<int>(tiling.heads, group - head);
 
   const int token = unit * tiling.tokens, context = request.kv_len - request.q_len;
   piece.request = request.index;
   piece.first_token = request.q_start + token;
-  piece.tokens = least(tiling.tokens, request.q_len - token);
+  piece.tokens = least<int>(tiling.tokens, request.q_len - token);
   piece.tokens = most(0, least(piece.tokens, params.tokens - piece.first_token));
   piece.position = context + token;
   piece.k_start = request.k_start;
@@ -88,6 +90,7 @@ QUIRE_DEVICE Piece make_unit(const AttentionParams& params, const Tiling& tiling
   if (!fits) piece.live = {0, 0};
   piece.tiles = piece.chain = key_tiles(layer, tiling, request, unit);
   piece.slot = kWholeUnit;
+  piece.read_once = request.q_len <= tiling.tokens && tiling.head_tiles * tiling.parts == 1;
   return piece;
 }
 

@@ -47,7 +47,8 @@ QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, 
                              float gain) {
   constexpr int kStep = 2 * Fragment::kRows;  // Sums between one 8 columns and the next.
   float scale = gain * params.v_descale.at(piece.request, piece.kv_head, 1);
-  const bool odd = lane_id() % 2;
+  const int lane = fresh_lane_id();
+  const bool odd = lane % 2;
   softmax.finish();
   if (params.layer.invariant) {
     if (carry(params, piece, first_row, softmax, sums, scale)) return;
@@ -58,13 +59,20 @@ QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, 
     const RowWriter<T, Variant::kSink, Variant::kLse> writer(
         params, params.layer.prefill, piece, first_row + Fragment::warp_row(r), softmax.maximum[r],
         softmax.sum[r], scale, lane_id() % 4 == 0);
+    if (piece.slot != kWholeUnit) {
+      QUIRE_UNROLL
+      for (int i = 2 * r; i < kSums; i += kStep) {
+        writer.write_sums(Fragment::offset(i) + lane % 4 * 2, sums[i], sums[i + 1]);
+      }
+      continue;
+    }
     QUIRE_UNROLL
     for (int i = 2 * r; i < kSums; i += 2 * kStep) {
-      const float x = __shfl_xor_sync(~0u, odd ? sums[i] : sums[i + kStep], 1);
-      const float y = __shfl_xor_sync(~0u, odd ? sums[i + 1] : sums[i + kStep + 1], 1);
-      writer.write(Fragment::offset(i) + odd * 8 + (lane_id() & 2) * 2,
-                   odd ? float4{x, y, sums[i + kStep], sums[i + kStep + 1]}
-                       : float4{sums[i], sums[i + 1], x, y});
+      const uint32_t low = writer.pack(sums[i], sums[i + 1]);
+      const uint32_t high = writer.pack(sums[i + kStep], sums[i + kStep + 1]);
+      const uint32_t traded = __shfl_xor_sync(~0u, odd ? low : high, 1);
+      writer.write_packed(Fragment::offset(i) + odd * 8 + (lane & 2) * 2,
+                          odd ? uint2{traded, high} : uint2{low, traded});
     }
   }
 }

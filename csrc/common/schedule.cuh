@@ -37,6 +37,7 @@ struct Run {
   Request request;  // The one at `begin`, which saves a dependent load before the first key.
   Cut begin, end;
   int first_slot;
+  int teams;  // A power of two. It is the step from one of its units to the next; see `team_count`.
 };
 
 // What the merge kernel needs to know about a slot.

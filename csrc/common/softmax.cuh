@@ -10,6 +10,11 @@ namespace quire {
 // The maximum of a row that has seen no key. It is finite, so that differences are never NaN.
 constexpr float kNoMaximum = -1e30f;
 
+// A row's `maximum` need only keep its weights in range. When it is raised, it is set so that the
+// largest weight is 2^10, which leaves fp16 room for small ones. It is raised again only when a
+// weight would pass 2^14, so most tiles have no sums to rescale.
+constexpr float kTopWeight = 10, kWeightLimit = 14;
+
 template <class Variant, class Fragment>
 class Softmax {
  public:
@@ -20,59 +25,43 @@ class Softmax {
 
   // `first_row` is the warp's first in the tile. `gain` undoes the cache format's power of two.
   QUIRE_DEVICE Softmax(const AttentionParams& params, const Piece& piece, int first_row, float gain)
-      : params_(params), piece_(piece), first_row_(first_row) {
+      : params_(&params), piece_(&piece), first_row_(first_row) {
     scale_ = params.softmax_scale * params.q_descale.at(piece.request, piece.kv_head, 1) *
              params.k_descale.at(piece.request, piece.kv_head, 1) * (gain * kLog2E);
+    plain_ = shaped() ? Range{0, 0} : Mask<Variant>{params.layer, piece}.unmasked();
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) maximum[r] = kNoMaximum, sum[r] = 0;
   }
 
-  // Turns the scores of the keys from `first_key` on into weights.
+  // Shapes and masks the scores of the keys from `first_key` on, and brings the maxima up to them.
   template <int kScores>
-  QUIRE_DEVICE void weigh(float (&scores)[kScores], int first_key) {
+  QUIRE_DEVICE void admit(float (&scores)[kScores], int first_key) {
     constexpr int kKeys = Fragment::offset(kScores);
-    const int lane_key = first_key + Fragment::lane_offset();
-    float scale = scale_;
-    // Plain scores are scaled inside the exponential, which takes a positive scale.
-    if (params_.softcap > 0 || params_.alibi_slopes.data || !(scale > 0)) {
-      shape(scores, lane_key);
-      scale = 1;
+    tile_scale_ = scale_;
+    if (!plain_.holds(first_key, kKeys)) [[unlikely]] {
+      const int lane_key = first_key + Fragment::lane_offset();
+      if (shaped()) shape(scores, lane_key), tile_scale_ = 1;
+      if (!mask().unmasked().holds(first_key, kKeys)) hide(scores, lane_key);
     }
-    if (Mask<Variant>{params_.layer, piece_}.cuts(first_key, kKeys)) mask(scores, lane_key);
+    raise_maxima(scores);
+  }
 
-    float top[kRows];
-    QUIRE_UNROLL
-    for (int r = 0; r < kRows; ++r) top[r] = -INFINITY;
-    QUIRE_UNROLL
-    for (int i = 0; i < kScores; ++i) {
-      top[Fragment::row(i)] = fmaxf(top[Fragment::row(i)], scores[i]);
-    }
-    QUIRE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const float tile = across_row<Fragment>(top[r], [](float a, float b) { return fmaxf(a, b); });
-      const float raised = fmaxf(maximum[r], tile * scale);
-      shrink_[r] = ptx::exp2(maximum[r] - raised);
-      maximum[r] = raised;
-      sum[r] *= shrink_[r];
-    }
+  // Turns admitted scores, or those of the entries in a range, into weights.
+  template <int kScores>
+  QUIRE_DEVICE void weigh(float (&scores)[kScores], Range entries = {0, kScores}) {
     QUIRE_UNROLL
     for (int i = 0; i < kScores; ++i) {
-      scores[i] = ptx::exp2(fmaf(scores[i], scale, -maximum[Fragment::row(i)]));
+      if (!entries.holds(i, 1)) continue;
+      scores[i] = ptx::exp2(fmaf(scores[i], tile_scale_, -maximum[Fragment::row(i)]));
       sum[Fragment::row(i)] += scores[i];
     }
   }
 
-  // Whether the last `weigh` raised a maximum anywhere in the warp.
-  QUIRE_DEVICE bool raised() const {
-    bool any = false;
-    QUIRE_UNROLL
-    for (int r = 0; r < kRows; ++r) any |= shrink_[r] != 1;
-    return __any_sync(~0u, any);
-  }
-
-  // Brings the sums of earlier tiles to the maxima of the last `weigh`.
+  // Brings the sums of earlier tiles to the maxima of the last `admit`.
   template <int kSums>
   QUIRE_DEVICE void rescale(float (&sums)[kSums]) const {
+    if (!raised_) [[likely]]
+      return;
     QUIRE_UNROLL
     for (int i = 0; i < kSums; ++i) sums[i] *= shrink_[Fragment::row(i)];
   }
@@ -85,35 +74,72 @@ class Softmax {
   }
 
  private:
+  // Other scores are scaled inside the exponential, which takes a positive scale.
+  QUIRE_DEVICE bool shaped() const {
+    return params_->softcap > 0 || params_->alibi_slopes.data || !(scale_ > 0);
+  }
+
+  QUIRE_DEVICE Mask<Variant> mask() const { return {params_->layer, *piece_}; }
+
+  // Each row decides alone, so its bits do not depend on the rows that share its warp.
+  template <int kScores>
+  QUIRE_DEVICE void raise_maxima(const float (&scores)[kScores]) {
+    float chains[2 * kRows], top[kRows];  // Two to a row, which covers the latency of a step.
+    QUIRE_UNROLL
+    for (int i = 0; i < kScores; ++i) {
+      float& chain = chains[i % (2 * kRows)];
+      chain = i < 2 * kRows ? scores[i] : fmaxf(chain, scores[i]);
+    }
+    QUIRE_UNROLL
+    for (int i = 0; i < 2 * kRows; ++i) {
+      float& row = top[Fragment::row(i)];
+      row = Fragment::offset(i) == 0 ? chains[i] : fmaxf(row, chains[i]);
+    }
+    bool any = false;
+    QUIRE_UNROLL
+    for (int r = 0; r < kRows; ++r) any |= (top[r] *= tile_scale_) > maximum[r] + kWeightLimit;
+    raised_ = __any_sync(~0u, any);
+    if (!raised_) [[likely]]
+      return;
+    QUIRE_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float tile = across_row<Fragment>(top[r], [](float a, float b) { return fmaxf(a, b); });
+      const float raised = tile > maximum[r] + kWeightLimit ? tile - kTopWeight : maximum[r];
+      shrink_[r] = ptx::exp2(maximum[r] - raised);
+      maximum[r] = raised;
+      sum[r] *= shrink_[r];
+    }
+  }
+
   QUIRE_DEVICE QueryRow query(int r) const {
-    const Tiling& tiling = Variant::kPrefill ? params_.layer.prefill : params_.layer.decode;
-    return {tiling, piece_, first_row_ + Fragment::warp_row(r)};
+    const Tiling& tiling = Variant::kPrefill ? params_->layer.prefill : params_->layer.decode;
+    return {tiling, *piece_, first_row_ + Fragment::warp_row(r)};
   }
 
   QUIRE_DEVICE int position(const QueryRow& row) const {
-    return piece_.position + row.token - piece_.first_token;
+    return piece_->position + row.token - piece_->first_token;
   }
 
   // Scale, then softcap, then ALiBi.
   template <int kScores>
   QUIRE_DEVICE void shape(float (&scores)[kScores], int lane_key) const {
     const float scale =
-        params_.softcap > 0 ? 2 * scale_ * ptx::reciprocal(params_.softcap) : scale_;
+        params_->softcap > 0 ? 2 * scale_ * ptx::reciprocal(params_->softcap) : scale_;
     QUIRE_UNROLL
     for (int i = 0; i < kScores; ++i) scores[i] *= scale;
-    if (params_.softcap > 0) {
+    if (params_->softcap > 0) {
       // tanh(x) = 1 - 2 / (e^2x + 1). The hardware's tanh has only 11 bits.
-      const float cap = params_.softcap * kLog2E;
+      const float cap = params_->softcap * kLog2E;
       QUIRE_UNROLL
       for (int i = 0; i < kScores; ++i) {
         scores[i] = fmaf(ptx::reciprocal(ptx::exp2(scores[i]) + 1), -2 * cap, cap);
       }
     }
-    if (!params_.alibi_slopes.data) return;
+    if (!params_->alibi_slopes.data) return;
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const QueryRow row = query(r);
-      const float slope = row.exists ? params_.alibi_slopes.at(piece_.request, row.head, 0) : 0;
+      const float slope = row.exists ? params_->alibi_slopes.at(piece_->request, row.head, 0) : 0;
       const float ahead = position(row) - lane_key;
       QUIRE_UNROLL
       for (int i = 0; i < kScores; ++i) {
@@ -122,25 +148,34 @@ class Softmax {
     }
   }
 
+  // A bit for each of a row's entries, from which one instruction sets seven predicates.
   template <int kScores>
-  QUIRE_DEVICE void mask(float (&scores)[kScores], int lane_key) const {
+  QUIRE_DEVICE void hide(float (&scores)[kScores], int lane_key) const {
+    constexpr int kKeys = Fragment::offset(kScores);
+    static_assert(Fragment::entries_below(kKeys) <= 32);
+    const auto below = [lane_key](int key) {
+      const int entries = Fragment::entries_below(most(0, least(key - lane_key, kKeys)));
+      return uint32_t((uint64_t(1) << entries) - 1);
+    };
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Range keys = Mask<Variant>{params_.layer, piece_}.visible(position(query(r)));
-      const int begin = keys.begin - lane_key, end = keys.end - lane_key;
+      const Range keys = mask().visible(position(query(r)));
+      const uint32_t seen =
+          ptx::opaque(below(keys.end) & (Variant::kLocal ? ~below(keys.begin) : ~0u));
       QUIRE_UNROLL
       for (int i = 0; i < kScores; ++i) {
-        const int key = Fragment::offset(i);
-        const bool hidden = key >= end || (Variant::kLocal && key < begin);
-        if (Fragment::row(i) == r && hidden) scores[i] = -INFINITY;
+        const uint32_t bit = 1u << Fragment::entries_below(Fragment::offset(i));
+        if (Fragment::row(i) == r && !(seen & bit)) scores[i] = -INFINITY;
       }
     }
   }
 
-  const AttentionParams& params_;
-  const Piece& piece_;
+  const AttentionParams* params_;
+  const Piece* piece_;
   int first_row_;
-  float scale_;
+  float scale_, tile_scale_ = 1;
+  Range plain_;  // Keys whose scores are neither shaped nor hidden.
+  bool raised_;  // Whether the last `admit` raised a maximum anywhere in the warp.
   float shrink_[kRows];
 };
 

@@ -12,6 +12,9 @@ struct Range {
   QUIRE_ANYWHERE bool overlaps(int first, int count) const {
     return most(first, begin) < least(first + count, end);
   }
+  QUIRE_ANYWHERE bool holds(int first, int count) const {
+    return first >= begin && first + count <= end;
+  }
 };
 
 // Units are numbered with value parts fastest, then head tiles, KV heads and token tiles.
@@ -33,13 +36,57 @@ QUIRE_ANYWHERE int64_t unit_count(const Layer& layer, const Tiling& tiling,
 QUIRE_ANYWHERE Range key_tiles(const Layer& layer, const Tiling& tiling, const Request& request,
                                int token_tile) {
   const int position = request.kv_len - request.q_len + token_tile * tiling.tokens;
-  const int first = most(0, position - layer.left) / tiling.keys;
+  const int first = tiling.keys.quotient(most(0, position - layer.left));
   const int end = least(request.kv_len, position + tiling.tokens + layer.right);
-  return {first, most(first + 1, ceil_div(end, tiling.keys))};
+  return {first, most(first + 1, ceil_div(most(0, end), tiling.keys))};
 }
 
 // Decode: starting and finishing a unit costs about as much as one tile.
 constexpr int kUnitCost = 1;
+
+// What a step has for one kernel.
+struct Work {
+  int64_t units, tiles;
+};
+
+// Decode fills the memory bus from half the SMs, and prefill hardly needs the bus. So in a mixed
+// step prefill takes only this many, and decode runs beside it. 0 if they run in turn.
+QUIRE_ANYWHERE int prefill_sms(const Layer& layer, Work decode, Work prefill, int sms) {
+  const auto cycles = [](const Tiling& tiling, Work work) {
+    return float(work.tiles + work.units * kUnitCost) * tiling.tile_cycles;
+  };
+  const float reading = cycles(layer.decode, decode), multiplying = cycles(layer.prefill, prefill);
+  if (reading == 0 || multiplying == 0 || sms == 1) return 0;
+  // A small prefill should end well before decode does, and a large one with it.
+  const float small = least(2 * multiplying / reading, 0.5f);
+  const float large = 1.12f * multiplying / (reading + multiplying);
+  return least(int(sms * most(small, large)) + 1, sms - 1);
+}
+
+// Decode: a team of blocks takes one of every so many KV heads, and all teams are cut alike. The
+// heads of a token are then read at about the same time, which DRAM and L2 serve best.
+QUIRE_ANYWHERE int team_count(const Layer& layer, int blocks) {
+  int teams = even_factor(units_per_token_tile(layer, layer.decode), 8);
+  while (teams > 1 && 8 * teams > blocks) teams /= 2;
+  return teams;
+}
+
+// Decode: if a few blocks fewer divide the units evenly, the cuts of a uniform batch fall between
+// units, and a block has fewer pieces.
+QUIRE_ANYWHERE int even_blocks(int64_t units, int blocks) {
+  if (units == 0 || units > 16 * blocks) return blocks;
+  const int count = int(units);
+  const int even =
+      count <= blocks ? blocks / count * count : ceil_div(count, ceil_div(count, blocks));
+  return 10 * even >= 9 * blocks ? even : blocks;
+}
+
+// Where run `index` of `runs` starts in the cost. The last `late` runs find no SM until prefill or
+// another run has ended, and get two fifths as much.
+QUIRE_ANYWHERE int64_t run_start(int64_t cost, int index, int runs, int late) {
+  const auto weight = [&](int count) { return 2 * count + 3 * least(count, runs - late); };
+  return cost * weight(index) / weight(runs);
+}
 
 // The cut nearest to `cost` into a request whose units have `tiles` tiles each. Cuts fall on
 // multiples of a step, which is what bounds the pieces of a unit.
@@ -63,7 +110,9 @@ QUIRE_ANYWHERE int split_count(int tiles, int64_t total, int blocks, int max_spl
 // Batch invariance cuts keys only between segments, whose places depend on nothing else.
 constexpr int kSegmentKeys = 4096;
 
-QUIRE_ANYWHERE int segment_tiles(const Tiling& tiling) { return kSegmentKeys / tiling.keys; }
+QUIRE_ANYWHERE int segment_tiles(const Tiling& tiling) {
+  return tiling.keys.quotient(kSegmentKeys);
+}
 
 // The segments that any unit of a request sees.
 QUIRE_ANYWHERE Range segments_of(const Layer& layer, const Request& request) {

@@ -19,73 +19,122 @@ struct alignas(1024) Tile {
 
   uint4 slabs[kSlabs][Rows][8];
 
-  QUIRE_DEVICE uint4* chunk(int row, int chunk) {
+  QUIRE_DEVICE uint4* chunk(unsigned row, unsigned chunk) {
     return &slabs[chunk >> 3][row][(chunk ^ row) & 7];
   }
 };
 
 // Where a strip comes from. Rows and columns that are not live arrive as zeros: a weight of zero
 // would not stop a stale NaN.
+template <bool kWhole>
 struct StripSource {
   const char *data, *scales;
-  int stride, scale_stride;
+  unsigned stride, scale_stride;
   Range rows;
   int columns;
+
+  QUIRE_DEVICE bool live(int row, int column) const {
+    return kWhole || (rows.holds(row, 1) && column < columns);
+  }
+
+  // A later strip of the same page.
+  QUIRE_DEVICE StripSource from(unsigned row) const {
+    return {data + uint64_t(row) * stride,
+            scales + uint64_t(row) * scale_stride,
+            stride,
+            scale_stride,
+            {rows.begin - int(row), rows.end - int(row)},
+            columns};
+  }
 };
 
-// The strips of K and V for the keys from `key` on. `lookup` was made for key `key - skip`.
+// The strips of K and V for the keys from `key` on, for which `lookup` was made.
 template <class Format>
-struct StripSources {
-  const AttentionParams& params;
-  int page = 0, token = 0, head = 0, first_column = 0;
-  Range rows = {0, 0};
-
+class StripSources {
+ public:
   template <bool kPaged>
   QUIRE_DEVICE StripSources(const AttentionParams& params, const Piece& piece,
-                            const PageLookup<kPaged>& lookup, int key, int skip = 0)
-      : params(params) {
+                            const PageLookup<kPaged>& lookup, int key)
+      : params_(params), head_(piece.kv_head), first_column_(piece.first_column) {
     if (!lookup.checked(params, piece, key)) return;
-    page = lookup.id;
-    token = lookup.token + skip;
-    head = piece.kv_head;
-    first_column = piece.first_column;
-    rows = {piece.live.begin - key, piece.live.end - key};
+    page_ = lookup.id;
+    token_ = lookup.token;
+    rows_ = {piece.live.begin - key, piece.live.end - key};
   }
 
-  QUIRE_DEVICE StripSource k() const {
-    return of(params.cache.k, params.cache.k_scales, 0, params.layer.head_size);
+  QUIRE_DEVICE bool whole(int keys, int columns) const {
+    const Layer& layer = params_.layer;
+    return rows_.holds(0, keys) && least(layer.head_size, layer.head_size_v) >= columns;
   }
-  QUIRE_DEVICE StripSource v() const {
-    return of(params.cache.v, params.cache.v_scales, first_column, params.layer.head_size_v);
+
+  // Calls `use(k, v)`. Most strips are wholly live, and their copies then test nothing.
+  template <int kKeys, int kColumns, class Use>
+  QUIRE_DEVICE void read(Use use) const {
+    if (whole(kKeys, kColumns)) [[likely]] {
+      use(k<true>(), v<true>());
+    } else {
+      use(k<false>(), v<false>());
+    }
   }
 
  private:
-  QUIRE_DEVICE StripSource of(const View& data, const View& scales, int column, int size) const {
-    return {data.row(page, token, head) + stored_bytes<Format>(column),
-            Format::kBlockScaled ? scales.row(page, token, head) + column / 16 : nullptr,
-            int(data.token_stride),
-            int(scales.token_stride),
-            rows,
-            size - column};
+  template <bool kWhole>
+  QUIRE_DEVICE StripSource<kWhole> k() const {
+    return of<kWhole>(params_.cache.k, params_.cache.k_scales, 0, params_.layer.head_size);
   }
+
+  template <bool kWhole>
+  QUIRE_DEVICE StripSource<kWhole> v() const {
+    return of<kWhole>(params_.cache.v, params_.cache.v_scales, first_column_,
+                      params_.layer.head_size_v);
+  }
+
+  template <bool kWhole>
+  QUIRE_DEVICE StripSource<kWhole> of(const View& data, const View& scales, unsigned column,
+                                      int size) const {
+    return {data.row(page_, token_, head_) + stored_bytes<Format>(column),
+            Format::kBlockScaled ? scales.row(page_, token_, head_) + column / 16 : nullptr,
+            unsigned(data.token_stride),
+            unsigned(scales.token_stride),
+            rows_,
+            size - int(column)};
+  }
+
+  const AttentionParams& params_;
+  int head_, first_column_, page_ = 0, token_ = 0;
+  Range rows_ = {0, 0};
 };
 
+// Asks L2 for a K strip and its V strip, a row to each lane.
+template <class Format>
+QUIRE_DEVICE void prefetch_strips(const AttentionParams& params, int page, int token, int head) {
+  const Cache& cache = params.cache;
+  const bool keys = lane_id() < kStripKeys;
+  token += lane_id() % kStripKeys;
+  const char* row = (keys ? cache.k : cache.v).row(page, token, head);
+  const int bytes = stored_bytes<Format>(keys ? params.layer.head_size : params.layer.head_size_v);
+#pragma unroll 1
+  for (int at = 0; at < bytes; at += 128) ptx::prefetch_line(row + at);
+  if constexpr (Format::kBlockScaled) {
+    ptx::prefetch_line((keys ? cache.k_scales : cache.v_scales).row(page, token, head));
+  }
+}
+
 // Starts copying a strip's values to `target(row, chunk)`. Up to eight lanes read a row together.
-template <class Format, int kColumns, class Target>
-QUIRE_DEVICE void copy_strip(const StripSource& source, int lane, Target target) {
+template <class Format, int kColumns, int kLanes = 32, class Source, class Target>
+QUIRE_DEVICE void copy_strip(const Source& source, unsigned lane, Target target) {
   constexpr int kChunks = stored_bytes<Format>(kColumns) / 16;
-  constexpr int kAcross = even_factor(kChunks, 8), kDown = 32 / kAcross;
+  constexpr int kAcross = even_factor(kChunks, 8), kDown = kLanes / kAcross;
   static_assert(kDown <= kStripKeys);
-  const int live_chunks = stored_bytes<Format>(source.columns) >> 4;
+  const char* from = source.data + uint64_t(lane / kAcross) * source.stride + lane % kAcross * 16;
   QUIRE_UNROLL
   for (int down = 0; down < kStripKeys; down += kDown) {
     const int row = down + lane / kAcross;
-    const char* from = source.data + int64_t(row) * source.stride + lane % kAcross * 16;
-    const bool live = row >= source.rows.begin && row < source.rows.end;
     QUIRE_UNROLL
     for (int across = 0; across < kChunks; across += kAcross) {
       const int chunk = across + lane % kAcross;
-      ptx::copy_async<16>(target(row, chunk), from + across * 16, live && chunk < live_chunks);
+      ptx::copy_async<16>(target(row, chunk), from + uint64_t(down) * source.stride + across * 16,
+                          source.live(row, chunk * 8 * Format::kPairs));
     }
   }
 }
@@ -99,11 +148,12 @@ struct Strip {
 
   uint4 memory[kStripKeys * kChunks + kScaleWords * kStripKeys / 4];
 
-  // Swizzled so that a chunk of eight consecutive rows covers all banks.
+  // Slabs as in a Tile, but narrower if need be. A chunk of eight consecutive rows covers all
+  // banks.
   QUIRE_DEVICE uint4* chunk(unsigned row, unsigned chunk) {
     constexpr unsigned kSpan = even_factor(kChunks, 8);
     const unsigned low = chunk % kSpan ^ row / (8 / kSpan) % kSpan;
-    return memory + row * kChunks + chunk / kSpan * kSpan + low;
+    return memory + (chunk / kSpan * kStripKeys + row) * kSpan + low;
   }
 
   // The word that holds the two scales of a chunk, and of its neighbour.
@@ -112,17 +162,17 @@ struct Strip {
            row;
   }
 
-  QUIRE_DEVICE void fetch(const StripSource& source, int lane) {
+  template <class Source>
+  QUIRE_DEVICE void fetch(const Source& source, unsigned lane) {
     copy_strip<Format, kColumns>(source, lane, [this](int row, int at) { return chunk(row, at); });
-    const int row = lane % kStripKeys;
-    const bool live = row >= source.rows.begin && row < source.rows.end;
+    const unsigned row = lane % kStripKeys;
     QUIRE_UNROLL
     for (int pair = 0; pair < kScaleWords; pair += 2) {
-      const int word = pair + lane / kStripKeys;
-      if (word >= kScaleWords) continue;
+      const unsigned word = pair + lane / kStripKeys;
+      if (int(word) >= kScaleWords) continue;
       ptx::copy_async<4>(scales(row, 2 * word),
-                         source.scales + int64_t(row) * source.scale_stride + 4 * word,
-                         live && 64 * word < source.columns);
+                         source.scales + uint64_t(row) * source.scale_stride + 4 * word,
+                         source.live(row, 64 * word));
     }
   }
 
@@ -130,11 +180,14 @@ struct Strip {
   template <class T, class Target>
   QUIRE_DEVICE void expand(Target& tile, int first_row) {
     constexpr int kPairs = Format::kPairs;
-    const int lane = fresh_lane_id(), row = lane % kStripKeys;
+    const unsigned lane = fresh_lane_id(), row = lane % kStripKeys, half = lane / kStripKeys;
+    uint4 ahead = *chunk(row, half);  // The compiler cannot lift a load above the stores itself.
     QUIRE_UNROLL
-    for (int pair = 0; pair < kChunks; pair += 2) {
-      const int at = pair + lane / kStripKeys;
-      const uint4 stored = *chunk(row, at);
+    for (unsigned pair = 0; pair < kChunks; pair += 2) {
+      const unsigned at = pair | half;
+      const uint4 stored = ahead;
+      if (pair + 2 < kChunks) ahead = *chunk(row, pair + 2 | half);
+      const uint32_t word = Format::kBlockScaled ? *scales(row, pair) : 0;
       const uint32_t words[] = {stored.x, stored.y, stored.z, stored.w};
       QUIRE_UNROLL
       for (int part = 0; part < kPairs; ++part) {
@@ -145,12 +198,11 @@ struct Strip {
           out[i] = Format::template in_order<T>(words[n / kPairs], n % kPairs);
         }
         if constexpr (Format::kBlockScaled) {
-          const uint32_t word = *scales(row, pair);
           const uint32_t scale = Format::template scales<T>(word, word, at % 2 * 2 + part / 2);
           QUIRE_UNROLL
           for (uint32_t& values : out) values = ptx::multiply<T>(values, scale);
         }
-        *tile.chunk(first_row + row, at * kPairs + part) = {out[0], out[1], out[2], out[3]};
+        tile.chunk(row, at * kPairs | part)[8 * first_row] = {out[0], out[1], out[2], out[3]};
       }
     }
   }

@@ -1,17 +1,15 @@
 // Brings a K or V tile of any format into shared memory as 16-bit values, with cp.async.
-// Four warps take its strips in turn.
+// Several warps take its strips in turn.
 #pragma once
 
 #include "common/strip.cuh"
 
 namespace quire {
 
-constexpr int kCopyWarps = 4;
-
 // The pages of one warp's strips of a tile.
-template <bool kPaged, int kKeys>
+template <bool kPaged, int kKeys, int kWarps>
 struct StripPages {
-  static constexpr int kTurns = ceil_div(kKeys / kStripKeys, kCopyWarps);
+  static constexpr int kTurns = ceil_div(kKeys / kStripKeys, kWarps);
 
   PageLookup<kPaged> pages[kTurns];
   int first_key;
@@ -28,18 +26,22 @@ struct StripPages {
   static QUIRE_DEVICE void each_strip(int warp, Visit visit) {
     QUIRE_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      const int strip = turn * kCopyWarps + warp;
-      if (kKeys % (kStripKeys * kCopyWarps) == 0 || strip < kKeys / kStripKeys) visit(turn, strip);
+      const int strip = turn * kWarps + warp;
+      if (kKeys % (kStripKeys * kWarps) == 0 || strip < kKeys / kStripKeys) visit(turn, strip);
     }
   }
 };
 
+// A prefill block sums at most this many value columns; longer rows are cut into parts.
+constexpr int kMaxColumns = 256;
+
 enum class Operand { kKeys, kValues };
 
 // Quantised strips wait here between `fetch` and `land`. Native ones go straight to the tile.
-template <class T, class Format, bool kPaged, int kKeys, int kColumns, Operand kOperand>
+template <class T, class Format, bool kPaged, int kKeys, int kDepth, int kWarps, Operand kOperand>
 struct TileCopy {
-  using Pages = StripPages<kPaged, kKeys>;
+  static constexpr int kColumns = kOperand == Operand::kKeys ? kDepth : least(kDepth, kMaxColumns);
+  using Pages = StripPages<kPaged, kKeys, kWarps>;
   using Target = Tile<kKeys, kColumns>;
   static constexpr int kStrips = kKeys / kStripKeys;
 
@@ -52,14 +54,16 @@ struct TileCopy {
       const int first_row = strip * kStripKeys;
       const StripSources<Format> both(params, piece, pages.pages[turn],
                                       pages.first_key + first_row);
-      const StripSource source = kOperand == Operand::kKeys ? both.k() : both.v();
-      if constexpr (kQuantised<Format>) {
-        staged[strip].fetch(source, lane_id());
-      } else {
-        copy_strip<Format, kColumns>(source, lane_id(), [&](int row, int chunk) {
-          return tile->chunk(first_row + row, chunk);
-        });
-      }
+      both.template read<kStripKeys, kDepth>([&](const auto& k, const auto& v) {
+        const auto& source = kOperand == Operand::kKeys ? k : v;
+        if constexpr (kQuantised<Format>) {
+          staged[strip].fetch(source, lane_id());
+        } else {
+          copy_strip<Format, kColumns>(source, lane_id(), [&](int row, int chunk) {
+            return tile->chunk(first_row + row, chunk);
+          });
+        }
+      });
     });
   }
 

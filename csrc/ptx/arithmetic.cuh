@@ -54,6 +54,19 @@ QUIRE_DEVICE float to_float(uint16_t bits) {
   return value;
 }
 
+#if __CUDA_ARCH__ >= 890
+constexpr bool kHasFp8 = true;
+#else
+constexpr bool kHasFp8 = false;
+#endif
+
+// Two E4M3 values as fp16.
+QUIRE_DEVICE uint32_t widen_e4m3(uint16_t codes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
 // Keeps subnormals. sm_80 has no bf16 multiply, so this adds negative zero.
 template <class T>
 QUIRE_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {

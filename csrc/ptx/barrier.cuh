@@ -34,6 +34,30 @@ class Barrier {
         : "memory");
   }
 
+  // As `await`, for a thread that is seldom in a hurry: it sleeps, and leaves the scheduler alone.
+  QUIRE_DEVICE void await_idly(int parity) {
+    asm volatile(
+        "{\n.reg .pred ended;\n"
+        "again:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1, 1000000;\n"
+        "@!ended bra again;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  // Whether `await` would pass at once.
+  QUIRE_DEVICE bool ended(int parity) {
+    uint32_t answer;
+    asm volatile(
+        "{\n.reg .pred ended;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, ended;\n}"
+        : "=r"(answer)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return answer;
+  }
+
   QUIRE_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:

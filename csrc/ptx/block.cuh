@@ -15,12 +15,26 @@ QUIRE_DEVICE uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
-// Kernels may start before their predecessor ends. Every thread calls this before it touches
-// global memory or exits. Only then may the successor start, so waits chain down the stream.
+// From sm_90 on, a kernel starts once every block of the one before has called this or has ended.
+QUIRE_DEVICE void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits for the kernel before to end. Until then a thread may write no global memory, and may
+// trust only the schedule. Some thread of every kernel waits, so waits chain down the stream.
 QUIRE_DEVICE void await_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Without waiting, makes visible what is known to have been written: the schedule, since the plan
+// kernel releases nobody, and whatever the predecessor awaited before it released this kernel.
+QUIRE_DEVICE void forget_stale_reads() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
 }
 

@@ -5,7 +5,8 @@
 
 namespace quire::ptx {
 
-// Unless `live`, writes zeros and does not read `from`.
+// Unless `live`, writes zeros and does not read `from`. It takes no L2 policy: with one, ptxas 13.0
+// emits illegal instructions for sm_90.
 template <int kBytes>
 QUIRE_DEVICE void copy_async(void* to, const void* from, bool live) {
   const uint32_t address = shared_address(to), size = live ? kBytes : 0;
@@ -18,6 +19,11 @@ QUIRE_DEVICE void copy_async(void* to, const void* from, bool live) {
                  "r"(size), "n"(kBytes)
                  : "memory");
   }
+}
+
+// Asks L2 for a line. A hint: it changes no result, and cannot fault.
+QUIRE_DEVICE void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 QUIRE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -7,18 +7,47 @@
 
 namespace quire::ptx {
 
+#if __CUDA_ARCH__ == 900
+constexpr bool kHasTma = true;
+#else
+constexpr bool kHasTma = false;
+#endif
+
 QUIRE_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Copies the box at the given corner, and counts all its bytes on `barrier`. What lies outside
-// the tensor is not read, and arrives as zeros.
-QUIRE_DEVICE void load_box(void* to, const CUtensorMap& map, Barrier& barrier, int column, int head,
-                           int token, int page) {
+// Bytes that are read once should leave L2 first, and not push out the schedule, the queries and
+// the kernels' own code.
+QUIRE_DEVICE uint64_t l2_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// The first element of a box.
+struct Corner {
+  int column, head, token, page;
+};
+
+// Asks L2 for a box.
+QUIRE_DEVICE void prefetch_box(const CUtensorMap& map, Corner at, bool read_once = false) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(barrier.address()), "r"(column), "r"(head), "r"(token), "r"(page)
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.page), "l"(l2_policy(read_once)));
+}
+
+// Copies a box, and counts all its bytes on `barrier`. What lies outside the tensor is not read,
+// and arrives as zeros.
+QUIRE_DEVICE void load_box(void* to, const CUtensorMap& map, Barrier& barrier, Corner at,
+                           bool read_once = false) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(barrier.address()), "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.page),
+      "l"(l2_policy(read_once))
       : "memory");
 }
 

@@ -43,7 +43,7 @@ QUIRE_DEVICE void pin(Value (&registers)[kCount]) {
                : QUIRE_SUMS_##SUMS : __VA_ARGS__, "r"(int(add)))
 #define QUIRE_SHARED(...) QUIRE_WGMMA(__VA_ARGS__, "0, 0", "l"(a), "l"(b))
 #define QUIRE_HELD(...) \
-  QUIRE_WGMMA(__VA_ARGS__, "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+  QUIRE_WGMMA(__VA_ARGS__, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kDown)))
 #define QUIRE_SHAPE(FORM, N, SUMS, ...)                                        \
   if constexpr (kSums == SUMS) {                                               \
     if constexpr (std::is_same_v<T, Bf16>) FORM("bf16", N, SUMS, __VA_ARGS__); \
@@ -62,13 +62,14 @@ QUIRE_DEVICE void wgmma_shared(float (&d)[kSums], uint64_t a, uint64_t b, bool a
   static_assert(kSums < 0, "list this width");
 }
 
-// d (+)= a times b. `a` is four registers laid out as for mma; the summed dimension runs down b.
-template <class T, int kSums>
+// d (+)= a times b. `a` is four registers laid out as for mma; the summed dimension runs down b,
+// or else along its rows.
+template <class T, bool kDown, int kSums>
 QUIRE_DEVICE void wgmma_held(float (&d)[kSums], const uint32_t* a, uint64_t b, bool add) {
-  QUIRE_SHAPE(QUIRE_HELD, 64, 32, "{%32, %33, %34, %35}, %36", "%37")
-  QUIRE_SHAPE(QUIRE_HELD, 128, 64, "{%64, %65, %66, %67}, %68", "%69")
-  QUIRE_SHAPE(QUIRE_HELD, 192, 96, "{%96, %97, %98, %99}, %100", "%101")
-  QUIRE_SHAPE(QUIRE_HELD, 256, 128, "{%128, %129, %130, %131}, %132", "%133")
+  QUIRE_SHAPE(QUIRE_HELD, 64, 32, "{%32, %33, %34, %35}, %36", "%38", "%37")
+  QUIRE_SHAPE(QUIRE_HELD, 128, 64, "{%64, %65, %66, %67}, %68", "%70", "%69")
+  QUIRE_SHAPE(QUIRE_HELD, 192, 96, "{%96, %97, %98, %99}, %100", "%102", "%101")
+  QUIRE_SHAPE(QUIRE_HELD, 256, 128, "{%128, %129, %130, %131}, %132", "%134", "%133")
   static_assert(kSums < 0, "list this width");
 }
 // clang-format on

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "common/output.cuh"
+#include "registration.cuh"
 #include "sm80/decode_mma.cuh"
 #include "sm80/decode_stream.cuh"
+#include "sm80/portable.cuh"
 
 namespace quire::sm80 {
 
@@ -17,23 +19,67 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
   static constexpr int kThreads = 32 * Policy::kWarps;
   static constexpr float kGain = Format::template kGain<T>;
 
+  // An SM reads about 27 bytes a cycle, and NVFP4 takes longer to convert than to read.
+  static constexpr int kTileCycles =
+      kKeys * kColumns / (Format::kBlockScaled ? 9 : 7 * Format::kPairs);
+
   using Fragment = QueriesAcross<kRows / 8>;
   using Mma = DecodeMma<T, Format, kColumns, kRows / 8, Policy::kSharedQueries>;
 
   struct Shared {
-    typename Policy::Ring rings[Policy::kWarps];
+    typename Policy::Stage stages[Policy::kWarps][Policy::kStages];
+    typename Policy::Ledger ledgers[Policy::kWarps];
     typename Mma::SharedQueries queries;
   };
 
-  static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
-    // The header and the run come in one trip to memory, the block table in a second.
+  // Launches overlap, and blocks settle wherever there is room. With a third of an H100 SM's shared
+  // memory each, every SM gets two. A third block would at times find only gaps, and run late.
+  static constexpr int kSharedBytes = most<int>(sizeof(Shared), 76 * 1024);
+  static constexpr int kRegisters = Policy::kLean ? 128 : 255;
+
+  using Params = MappedParams;
+
+  static Params prepare(const AttentionParams& attention) {
+    const Layer& layer = attention.layer;
+    Params params = {};
+    params.attention = attention;
+    const int columns = layer.head_size / Format::kPairs,
+              v_columns = layer.head_size_v / Format::kPairs;
+    const bool joined = Policy::Pair::kJoined;
+    if (!Policy::kBoxed ||
+        (joined && !attention.cache.v.continues(attention.cache.k, 2 * columns))) {
+      params.attention.layer.tma = false;
+    }
+    if (params.attention.layer.tma)
+      params.map_cache(columns + joined * v_columns, v_columns, kStripKeys);
+    return params;
+  }
+
+  // Prefill, if the layer has it, was launched just before. It has waited for the inputs and
+  // writes other rows, so decode runs beside it, and waits only to pass its end on to the merge.
+  static QUIRE_DEVICE void run(const Params& mapped, Shared& shared) {
+    const AttentionParams& params = mapped.attention;
+    ptx::release_successor();
+    ptx::forget_stale_reads();
     const Schedule schedule(params.schedule, params.layer);
     const Header header = *schedule.header;
     const int warp = warp_id();
-    if (lane_id() == 0) shared.rings[warp].run = schedule.runs[blockIdx.x];
+    if (lane_id() == 0) shared.ledgers[warp].run = schedule.runs[blockIdx.x];
     __syncwarp();
-    if (!schedule_fits(params, header)) return;
-    DecodeStream<Variant, Format> stream(params, shared.rings[warp], warp);
+    if (schedule_fits(params, header)) attend_run(mapped, shared, warp);
+    if (blockIdx.x == 0) ptx::await_predecessor();
+  }
+
+ private:
+  static QUIRE_DEVICE void attend_run(const Params& mapped, Shared& shared, int warp) {
+    const AttentionParams& params = mapped.attention;
+    DecodeStream<Variant, Format> stream(mapped, shared.stages[warp], shared.ledgers[warp], warp);
+    if (!stream.piece(0).exists()) return;
+    if (!params.layer.prefill.blocks) {
+      stream.prefetch();
+      ptx::await_predecessor();
+    }
+    stream.start();
 
     for (unsigned number = 0; stream.piece(number).exists(); ++number) {
       const Piece& piece = stream.piece(number);
@@ -44,22 +90,23 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
       int stage = 0;
       for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
         stage = stream.advance();
-        auto& [k, v] = shared.rings[warp].stages[stage].strips;
+        auto& pairs = shared.stages[warp][stage].pairs;
         float scores[Policy::kStrips * Mma::kScores] = {};
         QUIRE_UNROLL
-        for (int s = 0; s < Policy::kStrips; ++s) mma.score(scores + s * Mma::kScores, k[s]);
-        softmax.weigh(scores, stream.first_key(tile));
-        if (softmax.raised()) softmax.rescale(sums);
+        for (int s = 0; s < Policy::kStrips; ++s) mma.score(scores + s * Mma::kScores, pairs[s]);
+        softmax.admit(scores, stream.first_key(tile));
+        softmax.rescale(sums);
+        softmax.weigh(scores);
         QUIRE_UNROLL
         for (int s = 0; s < Policy::kStrips; ++s)
-          mma.accumulate(sums, scores + s * Mma::kScores, v[s]);
+          mma.accumulate(sums, scores + s * Mma::kScores, pairs[s]);
       }
       softmax.finish();
       merge_warps(params, piece, shared, warp, stage, softmax, sums);
+      stream.order_writes();
     }
   }
 
- private:
   // Each warp has summed other keys. They add up eight rows at a time, through the stage that
   // they have just read, while the other stages fill.
   static QUIRE_DEVICE void merge_warps(const AttentionParams& params, const Piece& piece,
@@ -67,6 +114,9 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
                                        const Softmax<Variant, Fragment>& softmax,
                                        const float (&sums)[Mma::kSums]) {
     constexpr int kRowThreads = kThreads / 8;
+    const auto sum_at = [&](int warp, unsigned row, unsigned column) -> float& {
+      return shared.stages[warp][stage].sums[row][column ^ row / 2 * 8];  // Spread over the banks.
+    };
     const float scale = kGain * params.v_descale.at(piece.request, piece.kv_head, 1);
     QUIRE_UNROLL
     for (int first_row = 0; first_row < kRows; first_row += 8) {
@@ -74,11 +124,11 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
       __syncwarp();
       QUIRE_UNROLL
       for (int r = first_row / 4; r < first_row / 4 + 2; ++r) {
-        float* row = shared.rings[warp].stages[stage].sums[Fragment::warp_row(r) - first_row];
-        if (lane_id() < 4) row[kColumns] = softmax.maximum[r], row[kColumns + 1] = softmax.sum[r];
+        const int row = Fragment::warp_row(r) - first_row;
+        if (lane_id() < 4) shared.ledgers[warp].totals[row] = {softmax.maximum[r], softmax.sum[r]};
         QUIRE_UNROLL
         for (int i = 0; i < Mma::kSums; ++i) {
-          if (Fragment::row(i) == r) row[Mma::column(i)] = sums[i];
+          if (Fragment::row(i) == r) sum_at(warp, row, Mma::column(i)) = sums[i];
         }
       }
       __syncthreads();
@@ -87,19 +137,23 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
       const auto total = [&](int column) {
         Partial all;
         QUIRE_UNROLL
-        for (auto& ring : shared.rings) {
-          all.absorb(Partial::load(ring.stages[stage].sums[row], kColumns, column));
+        for (int from = 0; from < Policy::kWarps; ++from) {
+          const float2 totals = shared.ledgers[from].totals[row];
+          all.absorb({reinterpret_cast<float4&>(sum_at(from, row, column)), totals.x, totals.y});
         }
         return all;
       };
-      const Partial first = total(first_column);
-      const RowWriter<T, Variant::kSink> writer(params, params.layer.decode, piece, first_row + row,
-                                                first.maximum, first.sum, scale, first_column == 0);
-      writer.write(first_column, first.values);
+      if (first_column < kColumns) {
+        const Partial first = total(first_column);
+        const RowWriter<T, Variant::kSink> writer(params, params.layer.decode, piece,
+                                                  first_row + row, first.maximum, first.sum, scale,
+                                                  first_column == 0);
+        writer.write(first_column, first.values);
 #pragma unroll 1
-      for (int column = first_column + 4 * kRowThreads; column < kColumns;
-           column += 4 * kRowThreads) {
-        writer.write(column, total(column).values);
+        for (int column = first_column + 4 * kRowThreads; column < kColumns;
+             column += 4 * kRowThreads) {
+          writer.write(column, total(column).values);
+        }
       }
       __syncthreads();
     }

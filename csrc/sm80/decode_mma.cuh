@@ -6,15 +6,15 @@
 // alike, and `column` undoes it for the output.
 #pragma once
 
-#include "common/strip.cuh"
 #include "ptx/mma.cuh"
+#include "sm80/decode_policy.cuh"
 
 namespace quire::sm80 {
 
 template <class T, class Format, int kColumns, int kQueryTiles, bool kShared>
 class DecodeMma {
  public:
-  using Strips = Strip<Format, kColumns>;
+  using Pair = StripPair<Format, kColumns>;
   static constexpr int kPairs = Format::kPairs;
   static constexpr int kScores = 4 * kQueryTiles;  // Of one strip.
   static constexpr int kSums = kColumns / 16 * kScores;
@@ -30,8 +30,8 @@ class DecodeMma {
   }
 
   // scores[0 .. kScores) += K times the queries.
-  QUIRE_DEVICE void score(float* scores, Strips& k) const {
-    each_operand<false>(k, [&](int step, const uint32_t (&a)[4]) {
+  QUIRE_DEVICE void score(float* scores, Pair& strips) const {
+    each_operand<false>(strips, [&](int step, const uint32_t (&a)[4]) {
       QUIRE_UNROLL
       for (int tile = 0; tile < kQueryTiles; ++tile) {
         const uint2 b = query(tile, step);
@@ -41,13 +41,13 @@ class DecodeMma {
   }
 
   // sums += V, transposed, times weights[0 .. kScores).
-  static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float* weights, Strips& v) {
+  static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float* weights, Pair& strips) {
     uint32_t b[2 * kQueryTiles];
     QUIRE_UNROLL
     for (int i = 0; i < 2 * kQueryTiles; ++i) {
       b[i] = ptx::transpose(ptx::pack<T>(weights[2 * i], weights[2 * i + 1]));
     }
-    each_operand<true>(v, [&](int step, const uint32_t (&a)[4]) {
+    each_operand<true>(strips, [&](int step, const uint32_t (&a)[4]) {
       QUIRE_UNROLL
       for (int tile = 0; tile < kQueryTiles; ++tile) {
         ptx::mma<T>(sums + step * kScores + 4 * tile, a, b[2 * tile], b[2 * tile + 1]);
@@ -71,7 +71,7 @@ class DecodeMma {
       const QueryRow row(params.layer.decode, piece, tile * 8 + lane_id() / 4);
       const Words* from = reinterpret_cast<const Words*>(params.q.row(0, row.token, row.head));
       QUIRE_UNROLL
-      for (int chunk = 0; chunk < Strips::kChunks; ++chunk) {
+      for (int chunk = 0; chunk < Pair::kChunks; ++chunk) {
         Words words = {};
         if (row.exists && chunk * 8 * kPairs < params.layer.head_size) {
           words = from[chunk * 4 + lane_id() % 4];
@@ -101,17 +101,18 @@ class DecodeMma {
     }
   }
 
-  // Calls `use(step, a)` with the 16-bit operand for each 16 of the strip's columns.
+  // Calls `use(step, a)` with the 16-bit operand for each 16 columns of K, or transposed, of V.
   template <bool kTransposed, class Use>
-  static QUIRE_DEVICE void each_operand(Strips& strip, Use use) {
+  static QUIRE_DEVICE void each_operand(Pair& strips, Use use) {
     QUIRE_UNROLL
-    for (int chunk = 0; chunk < Strips::kChunks; chunk += 2) {
+    for (int chunk = 0; chunk < Pair::kChunks; chunk += 2) {
       uint32_t words[4];  // Keys 0-7 and keys 8-15 of one chunk, then of the next.
-      ptx::load_matrices<kTransposed>(words, strip.chunk(lane_id() % 16, chunk + lane_id() / 16));
+      ptx::load_matrices<kTransposed>(
+          words, strips.chunk(kTransposed, lane_id() % 16, chunk + lane_id() / 16));
       uint32_t pairs[2][2 * kPairs];
       QUIRE_UNROLL
       for (int m = 0; m < 4; ++m) {
-        convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strip, m % 2 * 8,
+        convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strips, m % 2 * 8,
                              chunk + m / 2);
       }
       QUIRE_UNROLL
@@ -125,14 +126,14 @@ class DecodeMma {
 
   // A lane's word is of one key, or if transposed, half each of two.
   template <bool kTransposed>
-  static QUIRE_DEVICE void convert(uint32_t* pairs, uint32_t word, Strips& strip, int first_key,
+  static QUIRE_DEVICE void convert(uint32_t* pairs, uint32_t word, Pair& strips, int first_key,
                                    int chunk) {
     QUIRE_UNROLL
     for (int j = 0; j < kPairs; ++j) pairs[j] = Format::template spread<T>(word, j);
     if constexpr (Format::kBlockScaled) {
       const int key = first_key + (kTransposed ? lane_id() % 4 * 2 : lane_id() / 4);
       const int group = kTransposed ? lane_id() / 16 : lane_id() / 2 % 2;
-      const uint32_t* words = strip.scales(key, chunk);
+      const uint32_t* words = strips.sides[kTransposed].scales(key, chunk);
       const uint32_t scales =
           Format::template scales<T>(words[0], words[kTransposed], chunk % 2 * 2 + group);
       QUIRE_UNROLL

@@ -10,10 +10,9 @@ namespace quire::sm80 {
 constexpr int kMaxSharedBytes = 99 * 1024;
 
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, 1)
-    attend(const __grid_constant__ AttentionParams params) {
-  static_assert(sizeof(typename Kernel::Shared) <= kMaxSharedBytes);
-  ptx::await_predecessor();
+__global__ void __maxnreg__(Kernel::kRegisters)
+    attend(const __grid_constant__ typename Kernel::Params params) {
+  static_assert(Kernel::kSharedBytes <= kMaxSharedBytes);
   Kernel::run(params, ptx::shared_memory<typename Kernel::Shared>());
 }
 
@@ -24,7 +23,7 @@ struct Portable {
   static const void* function() { return reinterpret_cast<const void*>(attend<Kernel>); }
 
   static void launch(const Context& context, Grid grid, const AttentionParams& params) {
-    context.launch(attend<Kernel>, grid, params);
+    context.launch(attend<Kernel>, grid, Kernel::prepare(params));
   }
 };
 

@@ -15,17 +15,18 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   using Variant = Variant_;
   using T = T_;
   using Format = Format_;
-  static constexpr int kDepth = Variant::kHeadSize, kColumns = least(kDepth, 256);
+  static constexpr int kDepth = Variant::kHeadSize, kColumns = least(kDepth, kMaxColumns);
   static constexpr float kGain = Format::template kGain<T>;
 
   // Two row tiles to a warp halve the reads of K and V, where registers allow.
   static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1;
-  static constexpr int kThreads = 32 * kCopyWarps, kRows = 16 * kWarpTiles * kCopyWarps;
+  static constexpr int kWarps = 4, kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
   static constexpr int kKeys = kDepth <= 96 ? 64 : kDepth <= 256 ? 32 : 16;
+  static constexpr int kTileCycles = 0;  // Its blocks are small, and spread over every SM.
 
   using Fragment = QueriesDown<kWarpTiles>;
-  using KeyCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, Operand::kKeys>;
-  using ValueCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kColumns, Operand::kValues>;
+  using KeyCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys>;
+  using ValueCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kValues>;
   static constexpr int kScores = kWarpTiles * kKeys / 2, kSums = kWarpTiles * kColumns / 2;
 
   struct Shared {
@@ -39,7 +40,15 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
     Piece piece;
   };
 
+  static constexpr int kSharedBytes = sizeof(Shared), kRegisters = 255;
+
+  using Params = AttentionParams;
+
+  static const Params& prepare(const Params& params) { return params; }
+
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
+    ptx::await_predecessor();
+    ptx::release_successor();  // After the wait, which decode relies on.
     if (!PrefillQueue::has_work(params)) return;
     for (const Piece* last = nullptr;; last = &shared.piece) {
       if (threadIdx.x == 0) shared.piece = PrefillQueue::next(params, last);
@@ -69,8 +78,9 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
 
       land(shared.v_copy, shared.v, warp);
       if (tile + 1 < piece.tiles.end) shared.k_copy.fetch(params, piece, pages, warp, &shared.k);
-      softmax.weigh(scores, tile * kKeys);
+      softmax.admit(scores, tile * kKeys);
       softmax.rescale(sums);
+      softmax.weigh(scores);
       accumulate(sums, scores, shared);
     }
     write_rows<T>(params, piece, first_row, softmax, sums, kGain);

@@ -36,103 +36,114 @@ template <class Config>
 class Consumer {
   using T = typename Config::T;
   using Fragment = QueriesDown<1>;
+  using RowSoftmax = Softmax<typename Config::Variant, Fragment>;
   static constexpr int kKeys = Config::kKeys;
+  // About as many of a thread's scores as it can weigh while the second product runs.
+  static constexpr int kEarly = kKeys / 4;
   static constexpr float kGain = Config::Format::template kGain<T>;
 
  public:
   QUIRE_DEVICE Consumer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), warp_(warp_id() - 4), turns_(warp_ / 4) {}
+      : params_(params),
+        shared_(shared),
+        warp_(warp_id() - 4 * Config::kProducers),
+        turns_(warp_ / 4) {}
 
+  // Each step scores a tile while it sums the one before, and weighs the scores before it awaits
+  // that sum. Steps run on across the ends of pieces, so the products start up once a launch. The
+  // first step's sums and the last one's scores are of no tile, and are dropped.
   QUIRE_DEVICE void run() {
-    for (Ring<2>::Cursor at;; shared_.piece_ring.release(at)) {
-      shared_.piece_ring.await_full(at);
-      if (!shared_.pieces[at.stage].exists()) break;
-      attend(shared_.pieces[at.stage]);
+    float scores[kKeys / 2], sums[Config::kColumns / 2] = {};
+    uint32_t weights[kKeys / 4] = {};
+    const Piece *piece = &enter_piece(), *last = nullptr;
+    RowSoftmax softmax(params_, *piece, 16 * warp_, kGain), ended = softmax;
+    Range tiles = piece->tiles;
+    bool entered = true, keys_in = false, values_in = false;
+
+#pragma unroll 1
+    for (;;) {
+      const bool scoring = tiles.size() > 0;
+      if (!keys_in && scoring) [[unlikely]]
+        shared_.k_ring.await_full(at_);
+      turns_.take();
+      queries_.start_scores(scores, shared_.k[at_.stage]);
+      if (!values_in) [[unlikely]]
+        shared_.v_ring.await_full(at_);
+      start_sums<typename Config::Weight>(sums, weights, shared_.v[at_.stage]);
+      turns_.pass();
+
+      ptx::await_products<1>();
+      ptx::pin(scores);
+      // The branch also keeps ptxas from lifting the wait for the sums above these exponentials.
+      if (scoring) [[likely]] {
+        if (!Config::kHoldsQueries && tiles.size() == 1) shared_.q_ring.release(q_at_);
+        shared_.k_ring.leave(at_);
+        softmax.admit(scores, tiles.begin * kKeys);
+        softmax.weigh(scores, {0, kEarly});
+        ptx::pin(scores);
+      }
+      ptx::await_products<0>();
+      ptx::pin(sums);
+      ptx::pin(weights);
+      shared_.v_ring.release(at_);
+      // A look at a barrier takes some 60 cycles, which the remaining exponentials hide.
+      keys_in = shared_.k_ring.is_full(at_), values_in = shared_.v_ring.is_full(at_);
+      softmax.weigh(scores, {kEarly, kKeys / 2});
+      pack(weights, scores);
+      ptx::pin(softmax.sum);
+
+      if (entered) [[unlikely]] {
+        if (last) leave_piece(*last, ended, sums);
+        if (!scoring) break;
+        QUIRE_UNROLL
+        for (int i = 0; i < Config::kColumns / 2; ++i) sums[i] = 0;
+      } else {
+        softmax.rescale(sums);
+      }
+      entered = ++tiles.begin == tiles.end;
+      if (entered) [[unlikely]] {
+        last = piece, ended = softmax;
+        piece = &enter_piece();
+        softmax = {params_, *piece, 16 * warp_, kGain};
+        tiles = piece->tiles;
+      }
     }
     turns_.finish();
   }
 
  private:
-  // Tile j is scored while tile j - 1 is summed, and weighed before that sum is awaited.
-  QUIRE_DEVICE void attend(const Piece& piece) {
-    Softmax<typename Config::Variant, Fragment> softmax(params_, piece, 16 * warp_, kGain);
-    float scores[kKeys / 2], sums[Config::kColumns / 2] = {};
-    uint32_t weights[kKeys / 4];
-    const Range tiles = piece.tiles;
-
-    shared_.q_ring.await_full(q_at_);
-    shared_.k_ring.await_full(k_at_);
-    begin_scores(scores);
-    turns_.pass();
-    end_scores<0>(scores);
-    softmax.weigh(scores, tiles.begin * kKeys);
-    await_keys_after(scores, tiles.size() > 1);
-    pack(weights, scores);
-
-#pragma unroll 1
-    for (int tile = tiles.begin + 1; tile < tiles.end; ++tile) {
-      begin_scores(scores);
-      begin_sums(sums, weights);
-      turns_.pass();
-      end_scores<1>(scores);
-      softmax.weigh(scores, tile * kKeys);
-      await_keys_after(scores, tile + 1 < tiles.end);
-      end_sums(sums, weights);
-      softmax.rescale(sums);
-      pack(weights, scores);
+  QUIRE_DEVICE const Piece& enter_piece() {
+    shared_.piece_ring.await_full(piece_at_);
+    const Piece& piece = shared_.pieces[piece_at_.stage];
+    piece_at_.advance();
+    if (piece.exists()) {
+      shared_.q_ring.await_full(q_at_);
+      queries_.take(shared_.q[q_at_.stage], warp_);
+      if (Config::kHoldsQueries) shared_.q_ring.release(q_at_);
     }
-    shared_.q_ring.release(q_at_);
-    begin_sums(sums, weights);
-    end_sums(sums, weights);
+    return piece;
+  }
+
+  template <class Sums>
+  QUIRE_DEVICE void leave_piece(const Piece& piece, RowSoftmax& softmax, Sums& sums) {
     write_rows<T>(params_, piece, 16 * warp_, softmax, sums, kGain);
-  }
-
-  // This wait ends a basic block. Within one, ptxas would lift the wait for the sums above the
-  // softmax, and the two would no longer overlap.
-  template <class Scores>
-  QUIRE_DEVICE void await_keys_after(Scores& weighed, bool more) {
-    ptx::pin(weighed);
-    if (more) shared_.k_ring.await_full(k_at_);
-  }
-
-  template <class Scores>
-  QUIRE_DEVICE void begin_scores(Scores& scores) {
-    turns_.take();
-    start_scores<T, Config::kDepth>(scores, shared_.q, warp_ / 4 * 64, shared_.k[k_at_.stage]);
-  }
-
-  template <int kPending, class Scores>
-  QUIRE_DEVICE void end_scores(Scores& scores) {
-    ptx::await_products<kPending>();
-    ptx::pin(scores);
-    shared_.k_ring.release(k_at_);
-  }
-
-  template <class Sums, class Weights>
-  QUIRE_DEVICE void begin_sums(Sums& sums, Weights& weights) {
-    shared_.v_ring.await_full(v_at_);
-    start_sums<T>(sums, weights, shared_.v[v_at_.stage]);
-  }
-
-  template <class Sums, class Weights>
-  QUIRE_DEVICE void end_sums(Sums& sums, Weights& weights) {
-    ptx::await_products<0>();
-    ptx::pin(sums);
-    ptx::pin(weights);
-    shared_.v_ring.release(v_at_);
+    shared_.piece_ring.leave({int(&piece - shared_.pieces)});
   }
 
   static QUIRE_DEVICE void pack(uint32_t* weights, const float* scores) {
     QUIRE_UNROLL
-    for (int key = 0; key < kKeys; key += 16) Fragment::pack<T>(weights + key / 4, scores, 0, key);
+    for (int key = 0; key < kKeys; key += 16)
+      Fragment::pack<typename Config::Weight>(weights + key / 4, scores, 0, key);
   }
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
   const int warp_;  // Among the consumers' warps.
   const Turns<Config::kConsumers> turns_;
-  Ring<1>::Cursor q_at_;
-  typename Ring<Config::Policy::kStages>::Cursor k_at_, v_at_;
+  Queries<T, Config::kDepth, Config::kHoldsQueries, typename Config::QueryTile> queries_;
+  typename Config::PieceRing::Cursor piece_at_;
+  typename Config::QueryRing::Cursor q_at_;
+  typename Config::KvRing::Cursor at_;  // For both rings: V runs a stage behind K.
 };
 
 }  // namespace quire::sm90

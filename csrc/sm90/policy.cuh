@@ -47,33 +47,64 @@ struct Config {
 
   // At head size 64 a softmax takes longer than its two products, so three consumers take turns.
   static constexpr int kConsumers = kDepth == 64 && !kStaged ? 3 : 2;
-  static constexpr int kThreads = 128 * (1 + kConsumers);
+  // Converting is slower than multiplying, so it gets two groups where the sums leave registers.
+  static constexpr int kProducers = kStaged && kDepth <= 128 ? 2 : 1;
+  static constexpr int kGroups = kProducers + kConsumers, kThreads = 128 * kGroups;
   static constexpr int kRows = 64 * kConsumers, kKeys = Policy::kKeys;
-  static constexpr int kColumns = least(round_up(kDepth, 64), 256);
+  static constexpr int kColumns = least(round_up(kDepth, 64), kMaxColumns);
 
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kStaged ? 72 : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kStaged ? 216 : 232;
-  static_assert(kProducerRegisters + kConsumers * kConsumerRegisters ==
-                    512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers),
+  // The tensor cores' time, and a share for what the softmax and the conversion leave exposed.
+  static constexpr int kTileCycles =
+      kRows * kKeys * (kDepth + kColumns + (kStaged ? 220 : 80)) / 2048;
+
+  static constexpr int kProducerRegisters = kConsumers == 3   ? 32
+                                            : kProducers == 2 ? 56
+                                            : kStaged         ? 72
+                                                              : 40;
+  static constexpr int kConsumerRegisters = kConsumers == 3   ? 160
+                                            : kProducers == 2 ? 200
+                                            : kStaged         ? 216
+                                                              : 232;
+  static_assert(kProducers * kProducerRegisters + kConsumers * kConsumerRegisters ==
+                    512 / kGroups / 8 * 8 * kGroups,
                 "the roles share out exactly what the block starts with");
 
-  using KeyCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, Operand::kKeys>;
-  using ValueCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kColumns, Operand::kValues>;
+  // The type of the second product. FP8 widens to fp16 in one instruction a pair, and to bf16 in
+  // four.
+  using Weight = std::conditional_t<kStaged && !Format::kBlockScaled, Fp16, T>;
+
+  using KeyCopy =
+      TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, 4 * kProducers, Operand::kKeys>;
+  using ValueCopy = TileCopy<Weight, Format, Variant::kPaged, kKeys, round_up(kDepth, 64),
+                             4 * kProducers, Operand::kValues>;
+
+  // Queries that are not held in registers keep their tile busy until the end of a piece.
+  static constexpr bool kHoldsQueries =
+      kDepth <= 128 && kConsumers == 2 && (kDepth == 64 || kConsumerRegisters >= 232);
+  static constexpr int kQueryStages = kDepth == 64 && !kHoldsQueries ? 2 : 1;
+  static constexpr int kPieces = 4;  // Consumers hold two, and producers run ahead.
+
+  using QueryTile = Tile<kRows, kDepth>;
+  using QueryRing = Ring<kQueryStages>;
+  using KvRing = Ring<Policy::kStages>;
+  using PieceRing = Ring<kPieces>;
 
   struct Shared {
-    Tile<kRows, kDepth> q;
+    QueryTile q[kQueryStages];
     Tile<kKeys, kDepth> k[Policy::kStages];
     Tile<kKeys, kColumns> v[Policy::kStages];
     KeyCopy k_copy;
     ValueCopy v_copy;
-    Piece pieces[2];
+    Piece pieces[kPieces];
 
-    Ring<1> q_ring;
-    Ring<Policy::kStages> k_ring, v_ring;
-    Ring<2> piece_ring;
-    ptx::Barrier v_landed;  // For a V tile that is to be cleaned before it is used.
+    QueryRing q_ring;
+    KvRing k_ring, v_ring;
+    PieceRing piece_ring;
+    ptx::Barrier claim_due;  // The K loader nears the end of its piece.
+    ptx::Barrier v_landed;   // For a V tile that is to be cleaned before it is used.
   };
-  static_assert(sizeof(Shared) <= 227 * 1024);
+  static constexpr int kSharedBytes = sizeof(Shared);
+  static_assert(kSharedBytes <= 227 * 1024);
 };
 
 }  // namespace quire::sm90

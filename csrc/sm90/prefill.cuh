@@ -9,28 +9,35 @@ namespace quire::sm90 {
 
 template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
-    prefill(const __grid_constant__ Params params) {
+    prefill(const __grid_constant__ MappedParams params) {
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   if (threadIdx.x == 0) {
-    constexpr int kWriters = Config::kStaged ? kCopyWarps : 1, kReaders = 4 * Config::kConsumers;
+    constexpr int kWriters = Config::kStaged ? 4 * Config::kProducers : 1,
+                  kReaders = 4 * Config::kConsumers;
     shared.q_ring.init(1, kReaders);
     shared.k_ring.init(kWriters, kReaders);
     shared.v_ring.init(kWriters, kReaders);
     shared.piece_ring.init(1, Config::kThreads / 32);
     shared.v_landed.init(1);
+    shared.claim_due.init(1);
     ptx::fence_async_proxy();
     ptx::prefetch_map(params.q);
     if (!Config::kStaged) ptx::prefetch_map(params.k), ptx::prefetch_map(params.v);
   }
   __syncthreads();
-  ptx::await_predecessor();
-  if (!PrefillQueue::has_work(params.attention)) return;
+  ptx::forget_stale_reads();
+  if (!PrefillQueue::has_work(params.attention)) {
+    if (blockIdx.x == 0) ptx::await_predecessor();
+    return;
+  }
 
-  if (warp_id() < 4) {
+  if (warp_id() < 4 * Config::kProducers) {
     ptx::shrink_registers<Config::kProducerRegisters>();
     Producer<Config>(params, shared).run();
   } else {
     ptx::grow_registers<Config::kConsumerRegisters>();
+    ptx::await_predecessor();
+    ptx::release_successor();  // After the wait, which decode relies on.
     Consumer<Config>(params.attention, shared).run();
   }
 }
@@ -44,18 +51,12 @@ struct Prefill : Config<Variant, T, Format> {
 
   static void launch(const Context& context, Grid grid, const AttentionParams& attention) {
     const Layer& layer = attention.layer;
-    Params params = {};
+    MappedParams params = {};
     params.attention = attention;
     params.q = make_tensor_map(attention.q, {layer.head_size, layer.heads, attention.tokens, 1},
                                layer.prefill.heads, layer.prefill.tokens);
     if constexpr (!Base::kStaged) {
-      const Cache& cache = attention.cache;
-      const auto map = [&](const View& view, int columns) {
-        return make_tensor_map(view, {columns, layer.kv_heads, cache.page_size, cache.pages}, 1,
-                               Base::Policy::box_keys(layer));
-      };
-      params.k = map(cache.k, layer.head_size);
-      params.v = map(cache.v, layer.head_size_v);
+      params.map_cache(layer.head_size, layer.head_size_v, Base::Policy::box_keys(layer));
     }
     context.launch(prefill<Base>, grid, params);
   }

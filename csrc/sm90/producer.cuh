@@ -5,30 +5,33 @@
 #include "common/prefill_queue.cuh"
 #include "ptx/tma.cuh"
 #include "sm90/policy.cuh"
-#include "sm90/tensor_map.h"
+#include "tensor_map.h"
 
 namespace quire::sm90 {
 
 template <class Config>
 class Producer {
   using Shared = typename Config::Shared;
-  using KvRing = Ring<Config::Policy::kStages>;
+  using KvRing = typename Config::KvRing;
+  using Cursor = typename KvRing::Cursor;
   static constexpr int kKeys = Config::kKeys;
   static constexpr bool kPaged = Config::Variant::kPaged;
 
  public:
-  QUIRE_DEVICE Producer(const Params& params, Shared& shared)
+  QUIRE_DEVICE Producer(const MappedParams& params, Shared& shared)
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
 
   QUIRE_DEVICE void run() {
+    // Values are summed a step after their keys are scored, so the first step gets none.
+    if (Config::kStaged || warp_ == 1) shared_.v_ring.publish(v_at_);
     if constexpr (Config::kStaged) {
       each_piece(warp_ == 0, [&](const Piece& piece) { convert_tiles(piece); });
-    } else if (warp_ == 0) {
-      each_piece(true, [&](const Piece& piece) {
-        load_tiles<Operand::kKeys>(piece, maps_.k, shared_.k, shared_.k_ring);
-      });
+    } else if (warp_ == 3) {
+      int parity = 0;
+      each_piece(true, [&](const Piece&) { shared_.claim_due.await_idly(parity), parity ^= 1; });
     } else {
       each_piece(false, [&](const Piece& piece) {
+        if (warp_ == 0) load_tiles<Operand::kKeys>(piece, maps_.k, shared_.k, shared_.k_ring);
         if (warp_ == 1) load_tiles<Operand::kValues>(piece, maps_.v, shared_.v, shared_.v_ring);
         if (warp_ == 2) load_queries(piece);
       });
@@ -36,42 +39,67 @@ class Producer {
   }
 
  private:
-  // The warp that `claims` does so only when it has asked for all its keys: a piece claimed early
-  // could have gone to a block that is free sooner.
+  // A claim takes about as long as this many tiles. One made earlier could take a piece from a
+  // block that is free sooner.
+  static constexpr int kClaimLead = 2;
+
   template <class Load>
   QUIRE_DEVICE void each_piece(bool claims, Load load) {
-    bool started = false;
-    for (Ring<2>::Cursor at;; shared_.piece_ring.release(at), started = true) {
+    const Piece* last = nullptr;
+    for (typename Config::PieceRing::Cursor at;; shared_.piece_ring.release(at)) {
       Piece& piece = shared_.pieces[at.stage];
       if (claims) {
         shared_.piece_ring.await_empty(at);
         if (lane_id() == 0) {
-          piece = PrefillQueue::next(params_, started ? &shared_.pieces[at.stage ^ 1] : nullptr);
+          piece = PrefillQueue::next(params_, last);
           shared_.piece_ring.full[at.stage].arrive();
         }
         __syncwarp();
       }
-      shared_.piece_ring.await_full(at);
+      shared_.piece_ring.await_full_idly(at);
       if (!piece.exists()) return;
+      if (!last) {
+        if constexpr (!Config::kStaged) {
+          if (warp_ < 2 && piece.read_once) prefetch_tiles(piece, warp_ == 0 ? maps_.k : maps_.v);
+        }
+        ptx::await_predecessor();
+      }
       load(piece);
+      last = &piece;
     }
   }
 
   // One box of (tokens, heads) is the packed rows of the tile.
   QUIRE_DEVICE void load_queries(const Piece& piece) {
     const Tiling& tiling = params_.layer.prefill;
-    shared_.q_ring.await_empty(q_at_);
+    auto& tile = shared_.q[q_at_.stage];
+    if (!Config::kHoldsQueries && lane_id() < tile.kSlabs) {
+      ptx::prefetch_box(maps_.q, {64 * lane_id(), piece.first_head, piece.first_token, 0});
+    }
+    shared_.q_ring.await_empty_idly(q_at_);
     if (lane_id() == 0) {
-      ptx::Barrier& full = shared_.q_ring.full[0];
-      full.arrive_expecting(shared_.q.kSlabs * tiling.tokens * tiling.heads * 128);
+      ptx::Barrier& full = shared_.q_ring.full[q_at_.stage];
+      full.arrive_expecting(tile.kSlabs * tiling.tokens * tiling.heads * 128);
       QUIRE_UNROLL
-      for (int slab = 0; slab < shared_.q.kSlabs; ++slab) {
-        ptx::load_box(shared_.q.slabs[slab], maps_.q, full, 64 * slab, piece.first_head,
-                      piece.first_token, 0);
+      for (int slab = 0; slab < tile.kSlabs; ++slab) {
+        ptx::load_box(tile.slabs[slab], maps_.q, full,
+                      {64 * slab, piece.first_head, piece.first_token, 0});
       }
     }
     __syncwarp();
     q_at_.advance();
+  }
+
+  // Asks L2 for the first tile, while the kernel before may still be writing it or the table.
+  QUIRE_DEVICE void prefetch_tiles(const Piece& piece, const CUtensorMap& map) {
+    const int box = Config::Policy::box_keys(params_.layer), row = lane_id() * box;
+    const PageLookup<kPaged> page(params_, piece, piece.tiles.begin * kKeys + row,
+                                  row < kKeys ? box : 0);
+    if (!page.usable(params_)) return;
+#pragma unroll 1
+    for (int column = 0; column < Config::kDepth; column += 64) {
+      ptx::prefetch_box(map, {column, piece.kv_head, page.token, page.id}, true);
+    }
   }
 
   // Each lane looks up and loads one box. A box with no live key asks for page -1, and gets zeros.
@@ -79,34 +107,38 @@ class Producer {
   QUIRE_DEVICE void load_tiles(const Piece& piece, const CUtensorMap& map, Target* tiles,
                                KvRing& ring) {
     const int box = Config::Policy::box_keys(params_.layer), row = lane_id() * box;
+    Cursor& at = kOperand == Operand::kKeys ? k_at_ : v_at_;
     const int first_column = kOperand == Operand::kValues ? piece.first_column : 0;
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+      const bool due = tile == most(piece.tiles.begin, piece.tiles.end - kClaimLead);
+      if (kOperand == Operand::kKeys && due && lane_id() == 0) shared_.claim_due.arrive();
       const int key = tile * kKeys + row;
       const PageLookup<kPaged> page(params_, piece, key, row < kKeys ? box : 0);
       // Stale keys are masked, but a stale value would survive a weight of zero.
       const bool partly_live =
           page.token >= 0 && (key < piece.live.begin || key + box > piece.live.end);
       const bool dirty = kOperand == Operand::kValues && __any_sync(~0u, partly_live);
-      Target& target = tiles[at_.stage];
-      ptx::Barrier& landed = dirty ? shared_.v_landed : ring.full[at_.stage];
+      Target& target = tiles[at.stage];
+      ptx::Barrier& landed = dirty ? shared_.v_landed : ring.full[at.stage];
 
-      ring.await_empty(at_);
+      ring.await_empty(at);
       if (lane_id() == 0) landed.arrive_expecting(sizeof(Target));
       __syncwarp();
       if (row < kKeys) {
         const int id = page.checked(params_, piece, key) ? page.id : -1;
         QUIRE_UNROLL
         for (int slab = 0; slab < Target::kSlabs; ++slab) {
-          ptx::load_box(target.slabs[slab][row], map, landed, first_column + 64 * slab,
-                        piece.kv_head, most(page.token, 0), id);
+          ptx::load_box(target.slabs[slab][row], map, landed,
+                        {first_column + 64 * slab, piece.kv_head, most(page.token, 0), id},
+                        piece.read_once);
         }
       }
       __syncwarp();
       if (dirty) {
         clean(target, {piece.live.begin - tile * kKeys, piece.live.end - tile * kKeys});
-        ring.publish(at_);
+        ring.publish(at);
       } else {
-        at_.advance();
+        at.advance();
       }
     }
   }
@@ -124,38 +156,40 @@ class Producer {
     ptx::fence_async_proxy();
   }
 
-  // All four warps convert. The next K strips arrive while V is converted, and the reverse.
+  // A warp asks for an operand's next strips as soon as it has converted these.
   QUIRE_DEVICE void convert_tiles(const Piece& piece) {
+    const auto each_operand = [&](auto visit) {
+      visit(shared_.k_copy, shared_.k, shared_.k_ring, k_at_);
+      visit(shared_.v_copy, shared_.v, shared_.v_ring, v_at_);
+    };
     typename Config::KeyCopy::Pages pages(params_, piece, piece.tiles.begin, warp_);
-    shared_.k_copy.fetch(params_, piece, pages, warp_);
-    ptx::commit_copies();
-    shared_.v_copy.fetch(params_, piece, pages, warp_);
-    ptx::commit_copies();
+    each_operand([&](auto& copy, auto&...) {
+      copy.fetch(params_, piece, pages, warp_);
+      ptx::commit_copies();
+    });
+    if (warp_ == 1) load_queries(piece);
 
+#pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
       pages = {params_, piece, tile + 1, warp_};
-      const auto convert = [&](auto& copy, auto* tiles, KvRing& ring, typename KvRing::Cursor at) {
-        ptx::await_copies<1>();
+      each_operand([&](auto& copy, auto& tiles, KvRing& ring, Cursor& at) {
         ring.await_empty(at);
+        ptx::await_copies<1>();
         copy.land(tiles[at.stage], warp_);
         ptx::fence_async_proxy();
         ring.publish(at);
         if (tile + 1 < piece.tiles.end) copy.fetch(params_, piece, pages, warp_);
         ptx::commit_copies();
-      };
-      convert(shared_.k_copy, shared_.k, shared_.k_ring, at_);
-      if (warp_ == 0 && tile == piece.tiles.begin) load_queries(piece);
-      convert(shared_.v_copy, shared_.v, shared_.v_ring, at_);
-      at_.advance();
+      });
     }
   }
 
-  const Params& maps_;
+  const MappedParams& maps_;
   const AttentionParams& params_;
   Shared& shared_;
   const int warp_;
-  typename KvRing::Cursor at_;
-  Ring<1>::Cursor q_at_;
+  Cursor k_at_, v_at_;
+  typename Config::QueryRing::Cursor q_at_;
   int landed_parity_ = 0;
 };
 

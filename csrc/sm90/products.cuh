@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/strip.cuh"
+#include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace quire::sm90 {
@@ -10,6 +11,8 @@ namespace quire::sm90 {
 template <class Source>
 class Descriptor {
  public:
+  Descriptor() = default;
+
   QUIRE_DEVICE Descriptor(const Source& tile, int first_row)
       : low_(ptx::shared_address(tile.slabs[0][first_row]) / 16 + (kSlabChunks << 16)) {}
 
@@ -33,18 +36,44 @@ class Descriptor {
   uint32_t low_;
 };
 
-// scores = 64 rows of Q times K transposed.
-template <class T, int kDepth, int kScores, class Queries, class Keys>
-QUIRE_DEVICE void start_scores(float (&scores)[kScores], const Queries& q, int first_row,
-                               const Keys& k) {
-  const Descriptor a(q, first_row);
-  const Descriptor b(k, 0);
-  ptx::begin_products();
-  QUIRE_UNROLL
-  for (int d = 0; d < kDepth; d += 16)
-    ptx::wgmma_shared<T>(scores, a.columns(d), b.columns(d), d > 0);
-  ptx::commit_products();
-}
+// A consumer's 64 rows of Q. Held in registers, they spare a third of the product's reads of
+// shared memory, and leave their tile free for the next piece's.
+template <class T, int kDepth, bool kHeld, class Source>
+class Queries {
+ public:
+  QUIRE_DEVICE void take(Source& tile, int warp) {
+    if constexpr (kHeld) {
+      const int lane = fresh_lane_id();
+      QUIRE_UNROLL
+      for (int step = 0; step < kDepth / 16; ++step) {
+        ptx::load_matrices<false>(held_[step],
+                                  tile.chunk(16 * warp + lane % 16, 2 * step + lane / 16));
+      }
+    } else {
+      rows_ = Descriptor(tile, warp / 4 * 64);
+    }
+  }
+
+  // scores = the rows times K transposed.
+  template <int kScores, class Keys>
+  QUIRE_DEVICE void start_scores(float (&scores)[kScores], const Keys& k) {
+    const Descriptor b(k, 0);
+    ptx::begin_products();
+    QUIRE_UNROLL
+    for (int d = 0; d < kDepth; d += 16) {
+      if constexpr (kHeld) {
+        ptx::wgmma_held<T, false>(scores, held_[d / 16], b.columns(d), d > 0);
+      } else {
+        ptx::wgmma_shared<T>(scores, rows_.columns(d), b.columns(d), d > 0);
+      }
+    }
+    ptx::commit_products();
+  }
+
+ private:
+  uint32_t held_[kDepth / 16][4];
+  Descriptor<Source> rows_;
+};
 
 // sums += weights times V.
 template <class T, int kSums, int kWords, class Values>
@@ -55,7 +84,7 @@ QUIRE_DEVICE void start_sums(float (&sums)[kSums], uint32_t (&weights)[kWords], 
   ptx::begin_products();
   QUIRE_UNROLL
   for (int key = 0; key < Values::kRows; key += 16) {
-    ptx::wgmma_held<T>(sums, weights + key / 4, b.rows(key), true);
+    ptx::wgmma_held<T, true>(sums, weights + key / 4, b.rows(key), true);
   }
   ptx::commit_products();
 }

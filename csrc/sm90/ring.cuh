@@ -25,16 +25,21 @@ struct Ring {
   }
 
   QUIRE_DEVICE void await_empty(Cursor at) { empty[at.stage].await(at.parity ^ 1); }
+  QUIRE_DEVICE bool is_full(Cursor at) { return full[at.stage].ended(at.parity); }
   QUIRE_DEVICE void await_full(Cursor at) { full[at.stage].await(at.parity); }
 
-  QUIRE_DEVICE void publish(Cursor& at) { leave(full, at); }
-  QUIRE_DEVICE void release(Cursor& at) { leave(empty, at); }
+  // For warps that wait for most of a piece.
+  QUIRE_DEVICE void await_empty_idly(Cursor at) { empty[at.stage].await_idly(at.parity ^ 1); }
+  QUIRE_DEVICE void await_full_idly(Cursor at) { full[at.stage].await_idly(at.parity); }
+
+  QUIRE_DEVICE void publish(Cursor& at) { arrive(full[at.stage]), at.advance(); }
+  QUIRE_DEVICE void leave(Cursor at) { arrive(empty[at.stage]); }
+  QUIRE_DEVICE void release(Cursor& at) { leave(at), at.advance(); }
 
  private:
-  static QUIRE_DEVICE void leave(ptx::Barrier* barriers, Cursor& at) {
+  static QUIRE_DEVICE void arrive(ptx::Barrier& barrier) {
     __syncwarp();
-    if (lane_id() == 0) barriers[at.stage].arrive();
-    at.advance();
+    if (lane_id() == 0) barrier.arrive();
   }
 };
 

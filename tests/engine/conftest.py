@@ -100,6 +100,11 @@ def real_model():
 
 
 @pytest.fixture
+def whisper():
+    return os.environ.get("QUIRE_TEST_WHISPER", "openai/whisper-tiny")
+
+
+@pytest.fixture
 def environment(common):
     """For a command that a test starts itself."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(OURS)}

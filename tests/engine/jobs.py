@@ -156,3 +156,50 @@ def sample(model, prompt, *settings):
         inputs = [{"prompt_token_ids": prompt}] * len(settings)
         outputs = llm.generate(inputs, [SamplingParams(**s) for s in settings], use_tqdm=False)
     return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def score(model, prompt, **options):
+    """The log-probability of each token of a prompt, after the first."""
+    from vllm import SamplingParams
+
+    with engine(model, Run(), **options) as llm:
+        settings = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        (output,) = llm.generate([{"prompt_token_ids": prompt}], settings, use_tqdm=False)
+    pairs = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
+    return [step[token].logprob for token, step in pairs]
+
+
+def endure(model, prompts, rounds, **options):
+    """Serves the prompts again and again, cancelling a third of them midway. A round's entry is
+    the finished requests' (prompt, result), the number cancelled, and the GPU memory in use."""
+    import random
+
+    import torch
+    from vllm import SamplingParams
+
+    from vllm_plugin.device import device_at
+
+    run, draw = Run(), random.Random(0)
+    with engine(model, run, **options) as llm:
+        core = llm.llm_engine
+        for number in range(rounds):
+            names = {f"{number}-{index}": prompt for index, prompt in enumerate(prompts)}
+            doomed = {name: draw.randint(1, 15) for name in draw.sample([*names], len(names) // 3)}
+            for name, prompt in names.items():
+                tokens = draw.randint(16, 64)
+                greedy = SamplingParams(
+                    temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0
+                )
+                core.add_request(name, {"prompt_token_ids": prompt}, greedy)
+            finished = []
+            while core.has_unfinished_requests():
+                for output in core.step():
+                    name = output.request_id
+                    if output.finished:
+                        finished.append((names[name], _result(output)))
+                    elif len(output.outputs[0].token_ids) >= doomed.get(name, 1 << 30):
+                        core.abort_request([name])
+            torch.cuda.synchronize()
+            device_at(torch.device("cuda:0")).raise_fault()
+            run.rounds.append((finished, len(names) - len(finished), torch.cuda.memory_allocated()))
+    return run

@@ -1,5 +1,8 @@
 """Small seeded models in the styles of real ones, saved as transformers saves them."""
 
+from functools import partial
+
+import numpy as np
 import torch
 import transformers as hf
 from tokenizers import Tokenizer
@@ -103,6 +106,22 @@ def with_cache(folder, cache, scales):
 
     hf.AttentionInterface.register("rounded", attention)
     return hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="rounded")
+
+
+def hearing(name):
+    """Two sounds, Whisper's prompt, and its decoder in transformers as it hears each sound."""
+    processor = hf.WhisperProcessor.from_pretrained(name)
+    model = hf.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    seconds = np.arange(16000, dtype=np.float32) / 16000
+    audios = [np.sin(2000 * seconds), np.sin(9000 * seconds**2)]
+
+    def decoder(audio, ids, **options):
+        heard = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
+        return model(heard, decoder_input_ids=ids, **options)
+
+    prompt = processor.tokenizer.convert_tokens_to_ids(start)
+    return audios, prompt, [partial(decoder, audio) for audio in audios]
 
 
 def prompts(*lengths, seed=0):

@@ -31,7 +31,7 @@ def load():
 @cache
 def device(tier, sm_count):
     kernels = [k for k in compiled_kernels(load()) if tier == "hopper" or k.tier == tier]
-    return SimulatedDevice(torch.device("cpu"), load(), tuple(kernels), sm_count)
+    return SimulatedDevice(torch.device("cpu"), load(), tuple(kernels), sm_count, tier == "hopper")
 
 
 @contextmanager

@@ -60,7 +60,8 @@ def _stage():
     units = translation_units(variants, parse_dtypes((configs / "dtypes.txt").read_text()), True)
     for unit in units:
         _write_if_changed(f"{unit.name}.cu", unit.text)
-    sources = {path.name: "-O1" for path in sorted((ROOT / "csrc").glob("*.c*"))}
+    paths = sorted((ROOT / "csrc").iterdir())
+    sources = {path.name: "-O1" for path in paths if path.suffix in (".cpp", ".cu")}
     sources |= {f"{unit.name}.cu": "-O1" for unit in units}
     return sources | {path.name: "-O3" for path in sorted(model.glob("*.cpp"))}
 

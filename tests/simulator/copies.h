@@ -20,6 +20,8 @@ class alignas(8) Barrier {
   void arrive_expecting(int bytes);
   void receive(int bytes);
   void await(int parity);
+  void await_idly(int parity) { await(parity); }
+  bool ended(int parity) const { return phase_ % 2 != parity; }
 
  private:
   int32_t bytes_;

@@ -14,6 +14,7 @@
 #define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define CUDART_VERSION 0
 
 // clang-format off
@@ -26,10 +27,12 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline int __float2int_rn(float value) { return lrintf(value); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 
 inline void __syncwarp() { sim::sync_warp(); }
 inline void __syncthreads() { sim::named_barrier(0, blockDim.x, true); }
+inline void __threadfence() {}
 inline void __threadfence_system() {}
 inline bool __any_sync(unsigned, bool value) { return sim::any_lane(value); }
 
@@ -74,6 +77,7 @@ enum {
   cudaHostAllocPortable,
   cudaHostAllocMapped,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributePreferredSharedMemoryCarveout,
   cudaLaunchAttributeProgrammaticStreamSerialization,
 };
 

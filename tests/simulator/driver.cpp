@@ -19,16 +19,17 @@ cudaError_t outcome(const std::string& error) {
 
 const char* cudaGetErrorString(cudaError_t) { return last_error.c_str(); }
 
-cudaError_t cudaFuncSetAttribute(const void* kernel, int, int shared_bytes) {
+cudaError_t cudaFuncSetAttribute(const void* kernel, int attribute, int shared_bytes) {
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
   reserved_bytes[kernel] = shared_bytes;
   return outcome(shared_bytes > sim::kMaxSharedBytes ? "too much shared memory" : "");
 }
 
-// As if every thread had 255 registers, or as many as let one block fit.
+// As if registers had room for 384 threads, or for one block.
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int threads,
                                                           int shared_bytes) {
   *blocks =
-      std::min((sim::kMaxSharedBytes + 1024) / (shared_bytes + 1024), std::max(1, 256 / threads));
+      std::min((sim::kMaxSharedBytes + 1024) / (shared_bytes + 1024), std::max(1, 384 / threads));
   return cudaSuccess;
 }
 

@@ -19,7 +19,7 @@ struct Thread {
   jmp_buf place;
   const uint16_t* awaited;
   uint16_t seen;
-  bool started, running, awaited_predecessor;
+  bool started, running;
   alignas(16) char stack[256 * 1024];
 
   bool ready() const { return running && (!awaited || *awaited != seen); }
@@ -51,6 +51,7 @@ const std::function<void()>* body;
 std::minstd_rand random;
 std::string failure;
 uint64_t blocks_run = 0;
+bool awaited_predecessor;
 
 Thread& self() { return threads[threadIdx.x]; }
 
@@ -62,7 +63,6 @@ void yield() {
 void fiber() {
   for (;;) {
     (*body)();
-    require(self().awaited_predecessor, "a thread ended before the previous kernel might have");
     self().running = false;
     --block.running;
     yield();
@@ -120,7 +120,6 @@ void run_block(int shared_bytes) {
   for (unsigned i = 0; i < blockDim.x; ++i) {
     threads[i].running = true;
     threads[i].awaited = nullptr;
-    threads[i].awaited_predecessor = false;
   }
   while (block.running && failure.empty()) {
     if (coin()) run_event();
@@ -171,6 +170,7 @@ void arrive(Arrival* const* lanes) {
 std::string run_grid(int blocks, int count, int shared_bytes, const std::function<void()>& kernel) {
   gridDim = blocks, blockDim = count, body = &kernel;
   failure.clear();
+  awaited_predecessor = false;
   const bool backwards = coin();
   for (int i = 0; i < blocks; ++i) {
     blockIdx = backwards ? blocks - 1 - i : i;
@@ -179,7 +179,7 @@ std::string run_grid(int blocks, int count, int shared_bytes, const std::functio
     for (Thread& thread : threads) thread.started = false;
     return "block " + std::to_string(blockIdx.x) + ": " + failure;
   }
-  return "";
+  return awaited_predecessor ? "" : "the kernel ended before the previous one might have";
 }
 
 void fail(const char* rule) {
@@ -199,7 +199,7 @@ void sleep_until_changed(const uint16_t& counter) {
 
 void later(std::function<void()> event) { block.events.push_back(std::move(event)); }
 
-void note_predecessor_awaited() { self().awaited_predecessor = true; }
+void note_predecessor_awaited() { awaited_predecessor = true; }
 
 uint32_t shared_offset(const void* pointer, int bytes, int alignment) {
   const int64_t offset = static_cast<const char*>(pointer) - shared_memory;

@@ -53,6 +53,18 @@ uint32_t multiply(uint32_t a, uint32_t b) {
   return pack<T>(to_float<T>(a) * to_float<T>(b), to_float<T>(a >> 16) * to_float<T>(b >> 16));
 }
 
+constexpr bool kHasFp8 = true, kHasTma = true;
+
+inline uint32_t widen_e4m3(uint16_t codes) {
+  const auto value = [](int code) {
+    const int exponent = code >> 3 & 15, mantissa = code & 7;
+    if ((code & 0x7F) == 0x7F) return NAN;
+    const float size = exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9);
+    return code & 0x80 ? -size : size;
+  };
+  return pack<Fp16>(value(codes), value(codes >> 8));
+}
+
 template <class Storage>
 Storage& shared_memory() {
   sim::shared_offset(sim::shared_memory, sizeof(Storage), 1);
@@ -60,6 +72,8 @@ Storage& shared_memory() {
 }
 
 inline uint32_t shared_address(const void* pointer) { return sim::shared_offset(pointer, 1, 1); }
+inline void release_successor() {}
+inline void forget_stale_reads() {}
 inline void await_predecessor() { sim::note_predecessor_awaited(); }
 
 using sim::Barrier, sim::commit_copies, sim::commit_products, sim::transpose;
@@ -68,6 +82,8 @@ template <int kBytes>
 void copy_async(void* to, const void* from, bool live) {
   sim::copy_async(to, from, kBytes, live);
 }
+
+inline void prefetch_line(const void*) {}
 
 template <int kPending>
 void await_copies() {
@@ -100,9 +116,14 @@ void grow_registers() {
 
 inline void prefetch_map(const CUtensorMap&) {}
 
-inline void load_box(void* to, const CUtensorMap& map, Barrier& barrier, int column, int head,
-                     int token, int page) {
-  sim::load_box(to, map, barrier, {column, head, token, page});
+struct Corner {
+  int column, head, token, page;
+};
+
+inline void prefetch_box(const CUtensorMap&, Corner, bool = false) {}
+
+inline void load_box(void* to, const CUtensorMap& map, Barrier& barrier, Corner at, bool = false) {
+  sim::load_box(to, map, barrier, {at.column, at.head, at.token, at.page});
 }
 
 inline void begin_products() { sim::fence_products(); }
@@ -117,12 +138,12 @@ void pin(Value (&)[kCount]) {}
 
 template <class T, int kSums>
 void wgmma_shared(float (&d)[kSums], uint64_t a, uint64_t b, bool add) {
-  sim::start_product({values<T>(), d, 2 * kSums, nullptr, a, b, add});
+  sim::start_product({values<T>(), d, 2 * kSums, nullptr, a, b, false, add});
 }
 
-template <class T, int kSums>
+template <class T, bool kDown, int kSums>
 void wgmma_held(float (&d)[kSums], const uint32_t* a, uint64_t b, bool add) {
-  sim::start_product({values<T>(), d, 2 * kSums, a, 0, b, add});
+  sim::start_product({values<T>(), d, 2 * kSums, a, 0, b, kDown, add});
 }
 
 }  // namespace quire::ptx

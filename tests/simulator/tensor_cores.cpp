@@ -129,12 +129,6 @@ void run(const WarpProduct& lanes) {
   static float a[16][16], b[16][256];
   if (product.held) {
     for (int i = 0; i < 32; ++i) unpack_left(product.values, lanes[i].held, i, a);
-    for (int k = 0; k < 16; ++k) {
-      for (int n = 0; n < product.columns; n += 8) {
-        const uint16_t* codes = right.mn_major(n, k);
-        for (int i = 0; i < 8; ++i) b[k][n + i] = product.values[codes[i]];
-      }
-    }
   } else {
     const Descriptor left(product.a);
     for (int k = 0; k < 16; k += 8) {
@@ -142,10 +136,13 @@ void run(const WarpProduct& lanes) {
         const uint16_t* codes = left.k_major(threadIdx.x / 32 % 4 * 16 + m, k);
         for (int i = 0; i < 8; ++i) a[m][k + i] = product.values[codes[i]];
       }
-      for (int n = 0; n < product.columns; ++n) {
-        const uint16_t* codes = right.k_major(n, k);
-        for (int i = 0; i < 8; ++i) b[k + i][n] = product.values[codes[i]];
-      }
+    }
+  }
+  for (int k = 0; k < 16; k += product.down ? 1 : 8) {
+    for (int n = 0; n < product.columns; n += product.down ? 8 : 1) {
+      const uint16_t* codes = product.down ? right.mn_major(n, k) : right.k_major(n, k);
+      for (int i = 0; i < 8; ++i)
+        (product.down ? b[k][n + i] : b[k + i][n]) = product.values[codes[i]];
     }
   }
   multiply(a, b, product.columns, product.add, [&](int lane) { return lanes[lane].d; });

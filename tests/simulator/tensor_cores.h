@@ -16,14 +16,14 @@ uint32_t transpose(uint32_t matrix);
 
 void mma(Values values, float* d, const uint32_t* a, uint32_t b0, uint32_t b1);
 
-// One lane's operands of a wgmma. With `held`, A is in registers and B is MN-major.
+// One lane's operands of a wgmma. With `held`, A is in registers; with `down`, B is MN-major.
 struct Product {
   Values values;
   float* d;
   int columns;
   const uint32_t* held;
   uint64_t a, b;
-  bool add;
+  bool down, add;
 };
 
 // A group of products reads its operands when it is committed or when it is awaited, by chance.

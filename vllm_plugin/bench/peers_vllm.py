@@ -60,6 +60,8 @@ class FlashAttention3(_VllmKernel):
         self.schedule = vllm_flash_attn.get_scheduler_metadata
         # vLLM bounds the splits of the steps that it captures, and leaves the others free.
         self.num_splits = 32 if case.workload.tokens <= 512 else 0
+        if case.spec.batch_invariant:
+            self.num_splits = 1
         self.arguments |= {
             "fa_version": 3,
             "num_splits": self.num_splits,

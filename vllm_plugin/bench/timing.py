@@ -8,6 +8,8 @@ import torch
 Work = Callable[[], object]
 Clock = Callable[[Work], float]
 
+_SWEEP_FLOATS = 1 << 26  # Five times an H100's L2.
+
 
 def wait() -> None:
     torch.cuda.synchronize()
@@ -23,6 +25,8 @@ def capture(work: Work) -> Work:
 
 def device_us(replay: Work) -> float:
     start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    # L2 could keep another contender's keys throughout, if this one reads with a lower priority.
+    torch.empty(_SWEEP_FLOATS, device="cuda").sum()
     replay()  # Keeps the GPU busy while the host queues the one that counts.
     start.record()
     replay()

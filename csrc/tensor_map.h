@@ -8,7 +8,7 @@
 
 #include "runtime.h"
 
-namespace quire::sm90 {
+namespace quire {
 
 struct Extent {
   int columns, heads, tokens, pages;
@@ -49,9 +49,17 @@ inline CUtensorMap make_tensor_map(const View& view, Extent extent, int box_head
   return map;
 }
 
-struct Params {
+struct MappedParams {
   CUtensorMap q, k, v;
   AttentionParams attention;
+
+  // Maps K and V for boxes of `keys` keys. A column is two bytes, whatever the cache's format.
+  void map_cache(int k_columns, int v_columns, int keys) {
+    const Cache& cache = attention.cache;
+    const int heads = attention.layer.kv_heads;
+    k = make_tensor_map(cache.k, {k_columns, heads, cache.page_size, cache.pages}, 1, keys);
+    v = make_tensor_map(cache.v, {v_columns, heads, cache.page_size, cache.pages}, 1, keys);
+  }
 };
 
-}  // namespace quire::sm90
+}  // namespace quire
