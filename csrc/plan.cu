@@ -15,6 +15,7 @@ struct Shared {
   Cut cuts[kMaxBlocks];
   int first_slots[kMaxBlocks + 1];  // Of each decode unit that is split.
   int lengths[kThreads];
+  FaultRecord fault;  // Passed on at the end, so that the host cannot see one fault twice.
 };
 
 // The sum over a warp's lanes, up to and including this one.
@@ -61,6 +62,8 @@ class Planner {
         thread_(threadIdx.x) {}
 
   QUIRE_DEVICE void run() {
+    if (thread_ == 0) shared_.fault.state = FaultRecord::kFree;
+    __syncthreads();
     const Work decode = layer_.decode.blocks ? list_decode() : Work{};
     const Work prefill = layer_.prefill.blocks ? list_prefill() : Work{};
     const int sms = params_.sm_budget, taken = prefill_sms(layer_, decode, prefill, sms);
@@ -75,6 +78,9 @@ class Planner {
     header_.signature = layer_.signature;
     header_.requests = params_.requests;
     *schedule_.header = header_;
+    const FaultRecord& fault = shared_.fault;
+    if (fault.state == FaultRecord::kFree) return;
+    report(params_.fault, fault.kind, fault.request, fault.position, fault.value);
   }
 
  private:
@@ -95,7 +101,7 @@ class Planner {
   QUIRE_DEVICE Work list_decode() {
     Tally places, cost;
     for (int first = 0; first < params_.requests; first += kThreads) {
-      Request request = read_request(params_, first + thread_);
+      Request request = read_request(params_, first + thread_, &shared_.fault);
       const bool listed = request.q_len > 0 && for_decode(request);
       const int64_t units = listed ? unit_count(layer_, layer_.decode, request) : 0;
       request.start = cost.add(units * (decode_tiles(request) + kUnitCost));
@@ -181,7 +187,7 @@ class Planner {
     Request* list = schedule_.requests + header_.decode_requests;
     Tally places, tiles;
     for (int first = 0; first < params_.requests; first += kThreads) {
-      const Request request = read_request(params_, first + thread_);
+      const Request request = read_request(params_, first + thread_, &shared_.fault);
       const bool listed = !for_decode(request);
       const Range span = listed ? prefill_tiles(request) : Range{0, 0};
       const int64_t units = listed ? unit_count(layer_, layer_.prefill, request) : 0;

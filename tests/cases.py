@@ -106,6 +106,7 @@ class Layer:
     def __init__(self, case, place):
         self.case, self.spec, self.place = case, case.spec, place
         self._random = torch.Generator().manual_seed(case.seed)
+        self._normal = torch.Generator(place).manual_seed(case.seed + 1)
         queries, keys = ([request[side] for request in case.requests] for side in (0, 1))
         self.starts, self.key_starts = [0, *accumulate(queries)], [0, *accumulate(keys)]
         self.lengths = {"cu_seqlens_q": self._int32(self.starts)}
@@ -117,8 +118,8 @@ class Layer:
             self.lengths["cu_seqlens_k"] = self._int32(self.key_starts)
 
         q = self._values(case.q, sum(queries), case.heads[0], case.head_size)
-        q = torch.cat([q, torch.full((case.padding, *q.shape[1:]), case.garbage)])
-        self.tensors["q"] = q.to(case.q_dtype or case.dtype).to(place)
+        q = torch.cat([q, q.new_full((case.padding, *q.shape[1:]), case.garbage)])
+        self.tensors["q"] = q.to(case.q_dtype or case.dtype)
         self._store_keys_and_values(keys)
         self._draw_factors()
 
@@ -126,17 +127,19 @@ class Layer:
         return torch.tensor(values, dtype=torch.int32, device=self.place)
 
     def _values(self, make, *shape):
-        return make(*shape) if make else torch.randn(shape, generator=self._random)
+        if make:
+            return make(*shape).float().to(self.place)
+        return torch.randn(shape, generator=self._normal, device=self.place)
 
     def _store_keys_and_values(self, keys):
         case, spec = self.case, self.spec
         parts, self.exact = [], []
         for make, size in ((case.k, spec.head_size), (case.v, spec.head_size_v)):
             each = [self._values(make, count, spec.num_kv_heads, size) for count in keys]
-            x = torch.cat([torch.empty(0, spec.num_kv_heads, size), *each])
+            x = torch.cat([torch.empty(0, spec.num_kv_heads, size, device=self.place), *each])
             parts.append(oracle.plain_nvfp4(x) if case.kv == NVFP4 else (x.to(spec.kv_dtype),))
             exact = oracle.nvfp4_values(*parts[-1]) if case.kv == NVFP4 else parts[-1][0].double()
-            self.exact.append(exact.to(self.place))
+            self.exact.append(exact)
 
         live, slots, shape = self._place_keys()
         pools = [
@@ -187,7 +190,7 @@ class Layer:
         pools = pool(sum(widths)).split(widths, -1) if fused else tuple(map(pool, widths))
         where = (slots // shape[1], slots % shape[1]) if case.block_size else (slots,)
         for stored, values in zip(pools, (k, v), strict=True):
-            stored.view(torch.uint8)[where] = values.view(torch.uint8)[live].to(self.place)
+            stored.view(torch.uint8)[where] = values.view(torch.uint8)[live]
         return pools
 
     def _draw_factors(self):

@@ -23,7 +23,9 @@ def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks):
     out, spread = q.new_zeros(heads, queries, size), q.new_zeros(heads, queries)
     lse = q.new_zeros(heads, queries)
     key = torch.arange(keys, device=q.device)
-    step = max(1, (1 << 22) // max(keys, 1))
+    group = heads // kv_heads
+    sinks = q.new_full((heads,), -math.inf) if sinks is None else q.new_tensor(sinks)
+    step = max(1, (1 << (26 if q.is_cuda else 22)) // max(keys * group, 1))
     for start in range(0, queries, step):
         rows = slice(start, start + step)
         position = (keys - queries + torch.arange(queries, device=q.device))[rows, None]
@@ -32,19 +34,20 @@ def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks):
             visible &= key >= position - window[0]
         if window[1] >= 0:
             visible &= key <= position + window[1]
-        for head in range(heads):
-            k_head, v_head = (x[:, head // (heads // kv_heads)] for x in (k, v))
-            scores = scale * q[rows, head] @ k_head.T
+        for kv_head in range(kv_heads):
+            own = slice(kv_head * group, (kv_head + 1) * group)
+            k_head, v_head = k[:, kv_head], v[:, kv_head]
+            scores = scale * q[rows, own].transpose(0, 1) @ k_head.T
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             if slopes is not None:
-                scores = scores - slopes[head] * (position - key).abs()
-            sink = q.new_full((len(position), 1), -math.inf if sinks is None else sinks[head])
-            scores = torch.cat([scores.where(visible, -math.inf), sink], dim=1)
-            lse[head, rows] = scores.logsumexp(1)
-            weights = scores.softmax(1)[:, :-1].nan_to_num(0.0)
-            out[head, rows] = weights @ v_head
-            spread[head, rows] = (weights.square() @ v_head.square().sum(1)).sqrt()
+                scores = scores - slopes[own].reshape(group, 1, 1) * (position - key).abs()
+            sink = sinks[own, None, None].expand(group, len(position), 1)
+            scores = torch.cat([scores.where(visible, -math.inf), sink], dim=-1)
+            lse[own, rows] = scores.logsumexp(-1)
+            weights = scores.softmax(-1)[..., :-1].nan_to_num(0.0)
+            out[own, rows] = weights @ v_head
+            spread[own, rows] = (weights.square() @ v_head.square().sum(1)).sqrt()
     return out, lse, spread
 
 
@@ -78,8 +81,9 @@ def assert_same_bits(actual, expected):
 
 def nvfp4_values(data, scales):
     nibbles = torch.stack([data % 16, data // 16], dim=-1).flatten(-2).long()
-    values = torch.tensor(E2M1).double()[nibbles % 8] * (1 - 2 * (nibbles // 8))
-    return values * torch.tensor(SCALES).double()[scales.long() % 128].repeat_interleave(16, -1)
+    grid, sizes = (torch.tensor(x, device=data.device).double() for x in (E2M1, SCALES))
+    values = grid[nibbles % 8] * (1 - 2 * (nibbles // 8))
+    return values * sizes[scales.long() % 128].repeat_interleave(16, -1)
 
 
 def plain_nvfp4(x):
@@ -87,7 +91,7 @@ def plain_nvfp4(x):
     blocks = x.float().unflatten(-1, (-1, 16))
     scales = (blocks.abs().amax(-1) / 6).to(torch.float8_e4m3fn)
     ratio = (blocks.abs() / scales.float()[..., None]).nan_to_num(0.0)
-    grid = torch.tensor(E2M1)
+    grid = torch.tensor(E2M1, device=x.device)
     codes = torch.bucketize(ratio.contiguous(), (grid[1:] + grid[:-1]) / 2) + 8 * (blocks < 0)
     codes = codes.flatten(-2).to(torch.uint8)
     return codes[..., 0::2] + 16 * codes[..., 1::2], scales.view(torch.uint8)

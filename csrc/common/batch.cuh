@@ -33,19 +33,19 @@ struct Offsets {
 };
 
 // A request with a bad length is served as one without keys, so its output is zeros.
-QUIRE_DEVICE Request read_request(const PlanParams& params, int index) {
+QUIRE_DEVICE Request read_request(const PlanParams& params, int index, FaultRecord* fault) {
   if (index >= params.requests) return {};
-  const Range queries = Offsets{params.cu_seqlens_q, params.requests}.rows(index, params.fault,
-                                                                           FaultKind::kQueryOffset);
+  const Range queries =
+      Offsets{params.cu_seqlens_q, params.requests}.rows(index, fault, FaultKind::kQueryOffset);
   Range keys = params.seqused_k ? Range{0, params.seqused_k[index]}
                                 : Offsets{params.cu_seqlens_k, params.requests}.rows(
-                                      index, params.fault, FaultKind::kKeyOffset);
+                                      index, fault, FaultKind::kKeyOffset);
   if (keys.end < 0 || keys.end > kMaxLength) {
-    report(params.fault, FaultKind::kKvLength, index, -1, keys.end);
+    report(fault, FaultKind::kKvLength, index, -1, keys.end);
     keys = {0, 0};
   }
   if (queries.size() > params.max_seqlen_q) {
-    report(params.fault, FaultKind::kQueryLength, index, -1, queries.size());
+    report(fault, FaultKind::kQueryLength, index, -1, queries.size());
     keys = {0, 0};
   }
   return {.index = index,

@@ -143,7 +143,9 @@ class Softmax {
       const float ahead = position(row) - lane_key;
       QUIRE_UNROLL
       for (int i = 0; i < kScores; ++i) {
-        if (Fragment::row(i) == r) scores[i] -= slope * kLog2E * fabsf(ahead - Fragment::offset(i));
+        if (Fragment::row(i) != r) continue;
+        // Fused by hand: the compiler fuses some rows and not others, against batch invariance.
+        scores[i] = fmaf(-slope * kLog2E, fabsf(ahead - Fragment::offset(i)), scores[i]);
       }
     }
   }

@@ -54,7 +54,7 @@ def _child(variables):
         yield call
 
 
-def _alone(variables, job, *args, **kwargs):
+def _alone(variables, job, /, *args, **kwargs):
     with _child(variables) as call:
         return call(job, *args, **kwargs)
 

@@ -40,7 +40,13 @@ DECODERS = {
     "gemma-softcap": like(hf.Gemma2Config, head_dim=256, attn_logit_softcapping=2.0, **ALTERNATING),
     "phi3-96": like(hf.Phi3Config, ["head_dim"], hidden_size=384),
     "falcon-71": like(
-        hf.FalconConfig, FIXED_HEADS, hidden_size=71 * 8, num_attention_heads=71, multi_query=True
+        hf.FalconConfig,
+        FIXED_HEADS,
+        hidden_size=71 * 32,
+        num_attention_heads=71,
+        multi_query=True,
+        num_hidden_layers=1,
+        initializer_range=0.025,
     ),
     "bloom-alibi": like(hf.BloomConfig, FIXED_HEADS, hidden_size=384, num_attention_heads=6),
     "granite-sinks": like(

@@ -8,14 +8,10 @@ import pytest
 import torch
 import transformers as hf
 
-from vllm_plugin import FallbackError
-
 from . import jobs, models
 
 BF16 = dict(dtype="bfloat16", gpu_memory_utilization=0.2, kv_cache_memory_bytes=1 << 30)
 TEXT = "The quick brown fox jumps over the lazy dog, and the dog sleeps on. "
-# Styles that the default kernel preset need not cover.
-RARE = {"falcon-71", "phi3-96", "gemma4-shared-kv", "modernbert-window"}
 
 
 def beside_triton(on_gpu, folder, model, prompts, **options):
@@ -39,12 +35,7 @@ def real(on_gpu, real_model):
 
 @pytest.mark.parametrize("style", models.DECODERS)
 def test_styles(on_gpu, saved, style):
-    try:
-        beside_triton(on_gpu, *saved(style), models.prompts(1, 23, 150), max_num_batched_tokens=64)
-    except FallbackError as error:
-        if style not in RARE:
-            raise
-        pytest.skip(str(error))
+    beside_triton(on_gpu, *saved(style), models.prompts(1, 23, 150), max_num_batched_tokens=64)
 
 
 def test_bert(on_gpu, saved):
