@@ -1,5 +1,5 @@
 // The merge kernel: adds up the slots of split units in a fixed order, and clears padding rows.
-// As a dependent launch it is resident before attention ends, and no block ever waits for another.
+// Where there is room it is resident before attention ends, and no block ever waits for another.
 #include "common/output.cuh"
 #include "kernels.h"
 #include "ptx/block.cuh"

@@ -25,7 +25,7 @@ def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks):
     key = torch.arange(keys, device=q.device)
     group = heads // kv_heads
     sinks = q.new_full((heads,), -math.inf) if sinks is None else q.new_tensor(sinks)
-    step = max(1, (1 << (26 if q.is_cuda else 22)) // max(keys * group, 1))
+    step = max(1, (1 << (24 if q.is_cuda else 22)) // max(keys * group, 1))
     for start in range(0, queries, step):
         rows = slice(start, start + step)
         position = (keys - queries + torch.arange(queries, device=q.device))[rows, None]

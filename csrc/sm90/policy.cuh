@@ -1,4 +1,4 @@
-// The two tile policies of Hopper prefill, and the shared memory that follows from one.
+// The tile policies of Hopper prefill, and the shared memory that follows from one.
 #pragma once
 
 #include "common/tile_copy.cuh"

@@ -1,4 +1,4 @@
-// Prefill for sm_90a: one producer warpgroup and two or three consumers. See docs/prefill.md.
+// Prefill for sm_90a: warpgroups in the roles of producer and consumer. See docs/prefill.md.
 #pragma once
 
 #include "registration.cuh"
