@@ -10,7 +10,8 @@ import transformers as hf
 
 from . import jobs, models
 
-BF16 = dict(dtype="bfloat16", gpu_memory_utilization=0.2, kv_cache_memory_bytes=1 << 30)
+# vLLM wants that share of the GPU free, although the size of the cache is given.
+BF16 = dict(dtype="bfloat16", gpu_memory_utilization=0.02, kv_cache_memory_bytes=1 << 30)
 TEXT = "The quick brown fox jumps over the lazy dog, and the dog sleeps on. "
 
 

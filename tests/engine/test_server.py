@@ -82,7 +82,7 @@ def test_flag_serves_transformers_greedy_tokens(real_model, environment, tmp_pat
 def test_variable_serves_through_kernels_and_graphs(real_model, environment, tmp_path, block_size):
     log = tmp_path / "log"
     environment |= {"VLLM_ATTENTION_BACKEND": "QUIRE", "QUIRE_NO_FALLBACK": "1"}
-    flags = [f"--block-size={block_size}", "--gpu-memory-utilization=0.2"]
+    flags = [f"--block-size={block_size}", "--gpu-memory-utilization=0.02"]
     with server(real_model, environment, log, *flags) as ask:
         assert "Paris" in ask(QUESTIONS[0])["message"]["content"]
     assert "decode kernel" in log.read_text()
