@@ -126,11 +126,11 @@ def test_toolkit_choice(tmp_path, monkeypatch):
     assert find_toolkit() == toolkit.Toolkit(new, (13, 0))
 
 
-@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 9), ("8.0 12.0", 0)])
+@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 11), ("8.0 12.0", 0)])
 def test_default_recipe(listed, hopper_units, cuda_home, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     tiers = [unit.tier for unit in recipe_from_environment().units]
-    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 9 + 13)
+    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 11 + 14)
 
 
 def test_recipe_holds_exactly_the_users_lines(cuda_home, tmp_path, monkeypatch):
