@@ -142,8 +142,7 @@ class Planner {
     const Cut end = {header_.decode_requests, team, 0};
     Run run = {.request = {}, .begin = end, .end = end, .first_slot = 0, .teams = teams};
     if (team < teams && work.units > 0) {
-      const int64_t cost = (work.tiles + work.units * kUnitCost) >> shift;
-      run.begin = cut_for(team, teams, run_start(cost, index, runs, late));
+      run.begin = cut_for(team, teams, run_start(work.cost() >> shift, index, runs, late));
     }
     shared_.cuts[thread_] = run.begin;
     __syncthreads();

@@ -28,7 +28,7 @@ class Softmax {
       : params_(&params), piece_(&piece), first_row_(first_row) {
     scale_ = params.softmax_scale * params.q_descale.at(piece.request, piece.kv_head, 1) *
              params.k_descale.at(piece.request, piece.kv_head, 1) * (gain * kLog2E);
-    plain_ = shaped() ? Range{0, 0} : Mask<Variant>{params.layer, piece}.unmasked();
+    plain_ = shaped() ? Range{0, 0} : mask().unmasked();
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) maximum[r] = kNoMaximum, sum[r] = 0;
   }

@@ -47,15 +47,15 @@ constexpr int kUnitCost = 1;
 // What a step has for one kernel.
 struct Work {
   int64_t units, tiles;
+
+  QUIRE_ANYWHERE int64_t cost() const { return tiles + units * kUnitCost; }
 };
 
 // Decode fills the memory bus from half the SMs, and prefill hardly needs the bus. So in a mixed
 // step prefill takes only this many, and decode runs beside it. 0 if they run in turn.
 QUIRE_ANYWHERE int prefill_sms(const Layer& layer, Work decode, Work prefill, int sms) {
-  const auto cycles = [](const Tiling& tiling, Work work) {
-    return float(work.tiles + work.units * kUnitCost) * tiling.tile_cycles;
-  };
-  const float reading = cycles(layer.decode, decode), multiplying = cycles(layer.prefill, prefill);
+  const float reading = float(decode.cost()) * layer.decode.tile_cycles;
+  const float multiplying = float(prefill.cost()) * layer.prefill.tile_cycles;
   if (reading == 0 || multiplying == 0 || sms == 1) return 0;
   // A small prefill should end well before decode does, and a large one with it.
   const float small = least(2 * multiplying / reading, 0.5f);

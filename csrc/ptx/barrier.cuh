@@ -23,27 +23,20 @@ class Barrier {
                  : "memory");
   }
 
+#define QUIRE_AWAIT(SLEEP)                                             \
+  asm volatile(                                                        \
+      "{\n.reg .pred ended;\nagain:\n"                                 \
+      "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1" SLEEP \
+      ";\n@!ended bra again;\n}" ::"r"(address()),                     \
+      "r"(parity)                                                      \
+      : "memory")
+
   // Waits until the phase of this parity has ended. A new barrier passes for parity 1.
-  QUIRE_DEVICE void await(int parity) {
-    asm volatile(
-        "{\n.reg .pred ended;\n"
-        "again:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-        "@!ended bra again;\n}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
+  QUIRE_DEVICE void await(int parity) { QUIRE_AWAIT(""); }
 
   // As `await`, for a thread that is seldom in a hurry: it sleeps, and leaves the scheduler alone.
-  QUIRE_DEVICE void await_idly(int parity) {
-    asm volatile(
-        "{\n.reg .pred ended;\n"
-        "again:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1, 1000000;\n"
-        "@!ended bra again;\n}" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
+  QUIRE_DEVICE void await_idly(int parity) { QUIRE_AWAIT(", 1000000"); }
+#undef QUIRE_AWAIT
 
   // Whether `await` would pass at once.
   QUIRE_DEVICE bool ended(int parity) {

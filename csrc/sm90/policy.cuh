@@ -61,12 +61,11 @@ struct Config {
                                             : kProducers == 2 ? 56
                                             : kStaged         ? 72
                                                               : 40;
-  static constexpr int kConsumerRegisters = kConsumers == 3   ? 160
-                                            : kProducers == 2 ? 200
-                                            : kStaged         ? 216
-                                                              : 232;
-  static_assert(kProducers * kProducerRegisters + kConsumers * kConsumerRegisters ==
-                    512 / kGroups / 8 * 8 * kGroups,
+  static constexpr int kRegisters =
+      512 / kGroups / 8 * 8 * kGroups;  // Of one thread of each group.
+  static constexpr int kConsumerRegisters =
+      (kRegisters - kProducers * kProducerRegisters) / kConsumers / 8 * 8;
+  static_assert(kProducers * kProducerRegisters + kConsumers * kConsumerRegisters == kRegisters,
                 "the roles share out exactly what the block starts with");
 
   // The type of the second product. FP8 widens to fp16 in one instruction a pair, and to bf16 in
