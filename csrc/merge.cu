@@ -17,12 +17,19 @@ QUIRE_DEVICE Partial from_lane(const Partial& mine, int bit) {
 }
 
 // Block `index` of a unit's `blocks` finishes its part of the unit's values.
+struct Task {
+  Share share;
+  bool decode;
+  int index, blocks;
+};
+
 template <class T>
-QUIRE_DEVICE void merge_share(const AttentionParams& params, const Tiling& tiling,
-                              const Share& share, int index, int blocks) {
+QUIRE_DEVICE void merge_share(const AttentionParams& params, const Task& task) {
+  const Tiling& tiling = task.decode ? params.layer.decode : params.layer.prefill;
+  const Share& share = task.share;
   const Piece unit = make_unit(params, tiling, share.request, share.unit);
   const int quads = tiling.columns / 4;
-  const Range mine = part_of({0, unit.tokens * tiling.heads * quads}, index, blocks);
+  const Range mine = part_of({0, unit.tokens * tiling.heads * quads}, task.index, task.blocks);
   // The more slots, the fewer values a block has: spare lanes then read slots side by side.
   const int most_lanes = params.layer.invariant ? 1 : least(32, share.slots);
   int lanes = 1;
@@ -79,6 +86,18 @@ QUIRE_DEVICE void clear_padding(const AttentionParams& params, int first_token) 
   }
 }
 
+// Each of decode's slots brings one block to its unit. Prefill's are larger, and share the rest.
+QUIRE_DEVICE Task task_of_block(const Layer& layer, const Schedule& schedule, const Header& header,
+                                const Share& own) {
+  const int block = int(blockIdx.x) - header.decode_slots;
+  if (block < 0) return {own, true, int(blockIdx.x) - own.first_slot, own.slots};
+  if (header.prefill_slots == 0) return {};
+  const int per_slot = (gridDim.x - header.decode_slots) / header.prefill_slots;
+  const int first = first_prefill_slot(layer);
+  const Share share = schedule.shares[first + least(block / per_slot, header.prefill_slots - 1)];
+  return {share, false, block - (share.first_slot - first) * per_slot, share.slots * per_slot};
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 8)
     merge(const __grid_constant__ AttentionParams params) {
@@ -86,26 +105,10 @@ __global__ void __launch_bounds__(kThreads, 8)
   ptx::forget_stale_reads();
   const Schedule schedule(params.schedule, params.layer);
   const Header header = *schedule.header;
-  Share share = schedule.shares[blockIdx.x];
+  const Share own = schedule.shares[blockIdx.x];  // Read beside the header, not after it.
   const bool fits = schedule_fits(params, header);
-
-  // Each of decode's slots brings one block to its unit. Prefill's are larger, and share the rest.
-  const bool decode = int(blockIdx.x) < header.decode_slots;
-  if (fits && (decode || header.prefill_slots > 0)) {
-    int block = blockIdx.x, blocks_per_slot = 1, first_slot = 0;
-    if (!decode) {
-      block -= header.decode_slots;
-      blocks_per_slot = (gridDim.x - header.decode_slots) / header.prefill_slots;
-      first_slot = first_prefill_slot(params.layer);
-      share =
-          schedule.shares[first_slot + least(block / blocks_per_slot, header.prefill_slots - 1)];
-    }
-    const int index = block - (share.first_slot - first_slot) * blocks_per_slot;
-    if (index < share.slots * blocks_per_slot) {
-      merge_share<T>(params, decode ? params.layer.decode : params.layer.prefill, share, index,
-                     share.slots * blocks_per_slot);
-    }
-  }
+  const Task task = fits ? task_of_block(params.layer, schedule, header, own) : Task{};
+  if (task.index < task.blocks) merge_share<T>(params, task);
   clear_padding(params, fits ? header.tokens : 0);
   if (blockIdx.x == 0) ptx::await_predecessor();
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.cases import BF16, FP16, FP32, Case, Layer, label
+from tests.cases import BF16, FP16, FP32, Case, Layer, constant, label
 from vllm_plugin import merge_attn_states
 
 MIXED = [(1, 1328), (5, 18), (129, 463)]
@@ -119,6 +119,14 @@ def test_scores_far_from_zero(tier):
     torch.manual_seed(0)
     case = Case([(1, 900), (33, 400)], (4, 2), q=torch.rand, k=rising, lse=True)
     case.check(tier)
+
+
+def test_a_sink_that_leaves_the_keys_almost_nothing(tier):
+    """The outputs run from 1e-28 down past the least normal number."""
+    case = Case([(1, 700), (20, 300)], (16, 2), sinks=True, lse=True, q=constant(0), v=constant(96))
+    layer = Layer(case, tier.place)
+    layer.tensors["sinks"] = torch.linspace(75, 105, 16, device=tier.place)
+    layer.assert_right(*layer.run(tier))
 
 
 def test_sinks_in_the_dtype_of_the_queries(tier):

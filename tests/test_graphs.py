@@ -159,13 +159,18 @@ def test_two_streams_share_nothing(gpu_tier):
         assert all(torch.equal(out, right) for out in outs)
 
 
-def test_inputs_written_late_by_the_kernel_before(gpu_tier):
-    """The producer lets dependent launches start, spins, and only then writes."""
+@pytest.fixture
+def write_late(gpu_tier):
     if torch.cuda.get_device_capability(0) < (9, 0):
         pytest.skip("dependent launch needs compute capability 9.0")
     pytest.importorskip("triton")
     from tests.late_writer import write_late
 
+    return write_late
+
+
+def test_inputs_written_late_by_the_kernel_before(gpu_tier, write_late):
+    """The producer lets dependent launches start, spins, and only then writes."""
     case = Case([(1, 50), (3, 50)], kv=E4M3, descales="tensor", q=constant(0))
     layer = Layer(case, gpu_tier.place)
     starts, scale = layer.lengths["cu_seqlens_q"], layer.tensors["v_descale"]
@@ -187,13 +192,8 @@ def test_inputs_written_late_by_the_kernel_before(gpu_tier):
 
 @pytest.mark.parametrize("queries", [(1, 1), (1, 40), (6, 6)], ids=["decode", "mixed", "prefill"])
 @pytest.mark.parametrize("name", ["block_table", "q", "k", "v"])
-def test_reading_ahead_changes_nothing(gpu_tier, name, queries):
+def test_reading_ahead_changes_nothing(gpu_tier, write_late, name, queries):
     """Kernels look at the table and the first keys before the kernel that writes them has ended."""
-    if torch.cuda.get_device_capability(0) < (9, 0):
-        pytest.skip("dependent launch needs compute capability 9.0")
-    pytest.importorskip("triton")
-    from tests.late_writer import write_late
-
     layer = Layer(Case([(count, 100) for count in queries], (16, 2)), gpu_tier.place)
     tensor, (page, other) = layer.tensors[name], layer.tensors["block_table"][0, :2].tolist()
     target = tensor[page] if name in "kv" else tensor

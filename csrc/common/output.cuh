@@ -55,36 +55,36 @@ class RowWriter {
       target_ = reinterpret_cast<char*>(sums);
       return;
     }
-    if (kSink && params.sinks) {
-      const Blend blend(maximum, __fmul_rn(read_sink(params, query.head), kLog2E));
-      sum = blend(sum, 1);
-      maximum = blend.maximum;
-      factor_ *= blend.a;
-    }
     factor_ *= sum == 0 ? 0 : ptx::reciprocal(sum);
+    float lse = maximum + ptx::log2(sum);
+    const float sink = kSink ? __fmul_rn(read_sink(params, query.head), kLog2E) : -INFINITY;
+    if (sink != -INFINITY) {
+      const float keys = lse;
+      lse = fmaxf(keys, sink) + ptx::log2(1 + ptx::exp2(-fabsf(keys - sink)));
+      share_ = exp2f(keys - lse);  // Unlike ptx::exp2, it keeps subnormals.
+    }
     if (kLse && params.lse && leads && piece.first_column == 0) {
-      params.lse[int64_t(query.head) * params.tokens + query.token] =
-          (maximum + ptx::log2(sum)) * kLn2;
+      params.lse[int64_t(query.head) * params.tokens + query.token] = lse * kLn2;
     }
     target_ = params.out.row(0, query.token, query.head) + 2 * piece.first_column;
   }
 
   QUIRE_DEVICE void write(int column, float4 v) const {
-    if (column >= columns_) return;
     if (whole_) return write_packed(column, {pack(v.x, v.y), pack(v.z, v.w)});
+    if (column >= columns_) return;
     *reinterpret_cast<float4*>(target_ + 4 * column) = {v.x * factor_, v.y * factor_, v.z * factor_,
                                                         v.w * factor_};
   }
 
   // For a part of a unit.
   QUIRE_DEVICE void write_sums(int column, float x, float y) const {
-    if (column < columns_)
-      *reinterpret_cast<float2*>(target_ + 4 * column) = {x * factor_, y * factor_};
+    if (column >= columns_) return;
+    *reinterpret_cast<float2*>(target_ + 4 * column) = {x * factor_, y * factor_};
   }
 
   // For a whole unit. Lanes of one row may trade pairs between the two calls.
   QUIRE_DEVICE uint32_t pack(float x, float y) const {
-    return ptx::pack<T>(x * factor_, y * factor_);
+    return ptx::pack<T>(x * factor_ * share_, y * factor_ * share_);
   }
   QUIRE_DEVICE void write_packed(int column, uint2 pairs) const {
     if (column < columns_) *reinterpret_cast<uint2*>(target_ + 2 * column) = pairs;
@@ -92,11 +92,13 @@ class RowWriter {
 
  private:
   static QUIRE_DEVICE float read_sink(const AttentionParams& params, int head) {
+    if (!params.sinks) return -INFINITY;
     return params.float_sinks ? static_cast<const float*>(params.sinks)[head]
                               : ptx::to_float<T>(static_cast<const uint16_t*>(params.sinks)[head]);
   }
 
   float factor_;
+  float share_ = 1;  // Of the keys, beside a sink. Its product with `factor_` could underflow.
   bool whole_;
   int columns_ = 0;
   char* target_ = nullptr;

@@ -63,7 +63,7 @@ class DecodeStream {
         prefetch_strips<Format>(params_, page.id, page.token, piece(0).kv_head);
       } else if (lane_id() == 0) {
         each_box(page.id, page.token, piece(0).kv_head, [&](auto& map, ptx::Corner at, int, int) {
-          ptx::prefetch_box(map, at, read_once());
+          ptx::prefetch_box(map, at, piece(0).read_once);
         });
       }
     }
@@ -102,7 +102,6 @@ class DecodeStream {
 
  private:
   QUIRE_DEVICE bool boxed() const { return ptx::kHasTma && Policy::kBoxed && params_.layer.tma; }
-  QUIRE_DEVICE bool read_once() const { return params_.layer.decode.head_tiles == 1; }
 
   QUIRE_DEVICE void fetch() {
     const Piece& current = piece(number_);
@@ -134,7 +133,7 @@ class DecodeStream {
         each_box(page.id, page.token + s * kStripKeys, current.kv_head,
                  [&](auto& map, ptx::Corner at, int side, int slab) {
                    ptx::load_box(pairs[s].sides[side].chunk(0, 8 * slab), map, landed, at,
-                                 read_once());
+                                 current.read_once);
                  });
       }
       return;
