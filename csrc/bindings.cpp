@@ -54,7 +54,7 @@ void bind_params(py::module_& m) {
   {
     using S = Tiling;
     bind_struct<S>(m, "Tiling", FIELD(keys), FIELD(tokens), FIELD(head_tiles), FIELD(parts),
-                   FIELD(blocks_per_sm), FIELD(blocks))
+                   FIELD(blocks_per_sm), FIELD(blocks), FIELD(widened_bytes))
         .def(py::init());
   }
   {
@@ -67,12 +67,11 @@ void bind_params(py::module_& m) {
     using S = Layer;
     bind_struct<S>(m, "Layer", FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),
                    FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(tma),
-                   FIELD(invariant), FIELD(prefill), FIELD(decode), FIELD(signature))
+                   FIELD(invariant), FIELD(scratch_tiles), FIELD(prefill), FIELD(decode),
+                   FIELD(signature))
         .def(py::init())
         .def("schedule_bytes", &Schedule::bytes)
-        .def("partial_bytes", [](const Layer& layer) {
-          return sizeof(float) * carry_offset(layer, layer.invariant ? layer.prefill.blocks : 0);
-        });
+        .def("partial_bytes", &partial_bytes);
   }
   {
     using S = PlanParams;

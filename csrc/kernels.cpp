@@ -36,7 +36,8 @@ Tiling make_tiling(const Context& context, const Kernel& kernel, const Layer& la
           .parts = Divisor(ceil_div(layer.head_size_v, kernel.columns)),
           .blocks_per_sm = blocks_per_sm,
           .blocks = least(blocks_per_sm * sm_count, kMaxBlocks),
-          .tile_cycles = kernel.tile_cycles};
+          .tile_cycles = kernel.tile_cycles,
+          .widened_bytes = kernel.widened_bytes};
 }
 
 void attend(const Context& context, const AttentionParams& params,

@@ -23,7 +23,7 @@ struct Kernel {
   std::vector<int> fields;  // Its config line.
   std::string dtypes;       // Its entry of QUIRE_DTYPES.
   int rows, keys, columns;  // Of its tile.
-  int tile_cycles;
+  int tile_cycles, widened_bytes;
   int threads, shared_bytes;
   const void* function;
   void (*launch)(const Context&, Grid, const AttentionParams&);

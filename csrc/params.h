@@ -70,7 +70,8 @@ struct Tiling {
   Divisor heads, tokens;      // Row r is token r / heads, and query head r % heads of a KV head.
   Divisor head_tiles, parts;  // Tiles across one KV head's query heads, and across value columns.
   int blocks_per_sm, blocks;
-  int tile_cycles;  // About what a tile costs an SM; 0 if the kernel cannot be kept to some SMs.
+  int tile_cycles;    // About what a tile costs an SM; 0 if the kernel cannot be kept to some SMs.
+  int widened_bytes;  // Of a K and a V tile in scratch memory; 0 if the kernel uses none.
 };
 
 // What the plan and the attention kernels must agree on.
@@ -80,8 +81,9 @@ struct Layer {
   Divisor block_size;  // 0 if not paged.
   int left, right;     // How far a query sees; kMaxLength for no limit.
   bool fp16;
-  bool tma;        // Whether decode may use it.
-  bool invariant;  // See common/prefill_output.cuh.
+  bool tma;           // Whether decode may use it.
+  bool invariant;     // See common/prefill_output.cuh.
+  int scratch_tiles;  // Room for this many widened tiles of each KV head; see sm90/widen.cuh.
   Tiling prefill, decode;
   int signature;
 };

@@ -70,8 +70,10 @@ class Planner {
     if (layer_.decode.blocks) {
       cut_runs(decode, blocks_on(layer_.decode, sms), blocks_on(layer_.decode, taken));
     }
-    if (layer_.prefill.blocks)
+    if (layer_.scratch_tiles) choose_widened();
+    if (layer_.prefill.blocks) {
       split_prefill(prefill.tiles, blocks_on(layer_.prefill, taken ? taken : sms));
+    }
     if (thread_ != 0) return;
     const Offsets offsets{params_.cu_seqlens_q, params_.requests};
     header_.tokens = offsets.sound(offsets.count) ? offsets.at[offsets.count] : kMaxLength;
@@ -212,6 +214,30 @@ class Planner {
     if (!layer_.invariant) return split_count(tiles, total, blocks, params_.max_splits);
     const int segments = segments_of(layer_, request).size();
     return segments <= split_count(tiles, total, kMaxBlocks, params_.max_splits) ? segments : 1;
+  }
+
+  // The tiles of a request that are worth widening ahead.
+  QUIRE_DEVICE Range widely_read(const Request& request) const {
+    const Tiling& tiling = layer_.prefill;
+    const Range tiles = request_tiles(layer_, tiling, request), span = prefill_tiles(request);
+    const int64_t units = int64_t(token_tiles(tiling, request)) * tiling.head_tiles;
+    const bool pays = units * (span.begin + span.end) / 2 >= kWideningReaders * tiles.size();
+    return pays ? tiles : Range{0, 0};
+  }
+
+  // Deals out the scratch until it is full. A request's first tiles have the most readers.
+  QUIRE_DEVICE void choose_widened() {
+    Request* list = schedule_.requests + header_.decode_requests;
+    const int count = header_.prefill_requests, room = layer_.scratch_tiles;
+    Tally taken;
+    for (int place = thread_; place - thread_ < count; place += kThreads) {
+      const Range tiles = place < count ? widely_read(list[place]) : Range{0, 0};
+      const int first = int(least<int64_t>(taken.add(tiles.size()), room));
+      if (place >= count) continue;
+      list[place].widened = {tiles.begin, least(tiles.end, tiles.begin + room - first)};
+      list[place].first_widened = first;
+    }
+    header_.widened_tiles = int(least<int64_t>(taken.total, room));
   }
 
   // Splits units that are longer than a block's share, and numbers all pieces and slots.

@@ -23,6 +23,7 @@ struct Registration {
             .keys = K::kKeys,
             .columns = K::kColumns,
             .tile_cycles = K::kTileCycles,
+            .widened_bytes = K::kWidenedBytes,
             .threads = K::kThreads,
             .shared_bytes = K::kSharedBytes,
             .function = K::function(),

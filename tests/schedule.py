@@ -15,7 +15,7 @@ def _padding(words):
 
 Request = _struct(
     *("index", "q_start", "q_len", "k_start", "kv_len", "splits", "first_slot"),
-    _padding(3),
+    *("widened_begin", "widened_end", "first_widened"),
     ("start", c_int64),
 )
 Cut = _struct("place", "unit", "tile")
@@ -23,8 +23,9 @@ Run = _struct(("request", Request), ("begin", Cut), ("end", Cut), "first_slot", 
 Share = _struct(("request", Request), "unit", "first_slot", "slots", _padding(1))
 Header = _struct(
     *("signature", "requests", "tokens", "decode_requests", "decode_slots"),
-    *("prefill_requests", "prefill_slots", "prefill_blocks", "prefill_pieces", "claimed"),
-    _padding(2),
+    *("prefill_requests", "prefill_slots", "prefill_blocks", "widened_tiles"),
+    *("prefill_pieces", "claimed"),
+    _padding(1),
 )
 
 

@@ -190,11 +190,16 @@ def test_inputs_written_late_by_the_kernel_before(gpu_tier, write_late):
     assert all(torch.equal(out, expected[turn % 2]) for turn, out in enumerate(outs))
 
 
-@pytest.mark.parametrize("queries", [(1, 1), (1, 40), (6, 6)], ids=["decode", "mixed", "prefill"])
+@pytest.mark.parametrize(
+    ("queries", "kv"),
+    [((1, 1), None), ((1, 40), None), ((6, 6), None), ((1, 100), E4M3)],
+    ids=["decode", "mixed", "prefill", "widened"],
+)
 @pytest.mark.parametrize("name", ["block_table", "q", "k", "v"])
-def test_reading_ahead_changes_nothing(gpu_tier, write_late, name, queries):
+def test_reading_ahead_changes_nothing(gpu_tier, write_late, name, queries, kv):
     """Kernels look at the table and the first keys before the kernel that writes them has ended."""
-    layer = Layer(Case([(count, 100) for count in queries], (16, 2)), gpu_tier.place)
+    heads = (64, 2) if kv else (16, 2)
+    layer = Layer(Case([(count, 100) for count in queries], heads, kv=kv), gpu_tier.place)
     tensor, (page, other) = layer.tensors[name], layer.tensors["block_table"][0, :2].tolist()
     target = tensor[page] if name in "kv" else tensor
     values, expected = ((page, other) if name == "block_table" else (1.0, 4.0)), []

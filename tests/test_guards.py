@@ -15,6 +15,7 @@ DECODE = Case([(1, 40), (1, 50), (1, 33)], (4, 2), spare_columns=0)
 SPECULATIVE = DECODE.but(requests=[(1, 40), (2, 50), (1, 33)])
 PREFILL = DECODE.but(requests=[(20, 40), (40, 50), (1, 33)])
 UNPAGED = PREFILL.but(block_size=None)
+WIDENED = PREFILL.but(heads=(64, 1), head_size=64, kv=E4M3)  # Its keys pass through scratch.
 PAGES = 12  # In the pools of the paged cases.
 
 # The case, the tensor and index to spoil, its bad value, and the fault's first three fields.
@@ -25,6 +26,8 @@ FAULTS = [
         for column, value in ((0, -1), (2, PAGES), (3, INT_MAX), (1, INT_MIN))
     ),
     (PREFILL.but(kv=NVFP4), "block_table", (1, 3), PAGES, ("block_id", 1, 3)),
+    (WIDENED, "block_table", (1, 2), -3, ("block_id", 1, 2)),
+    (WIDENED, "seqused_k", 1, 65, ("kv_length", 1, -1)),
     (DECODE.but(kv=E4M3), "block_table", (1, 0), -7, ("block_id", 1, 0)),
     (PREFILL.but(block_size=64), "block_table", (1, 0), 5, ("block_id", 1, 0)),
     *(

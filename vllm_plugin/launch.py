@@ -12,6 +12,9 @@ from .device import Device
 from .selection import MAX_DECODE_QUERIES, Kernel
 from .spec import DTYPE_NAMES, MAX_LENGTH, AttentionSpec
 
+# Scratch for widened tiles takes what partial sums leave of this, so a workspace is under 64 MiB.
+SCRATCH_LIMIT = 62 << 20
+
 
 class Launcher:
     """The kernels that serve one kind of step. With a `gap` there are none."""
@@ -38,9 +41,12 @@ class Launcher:
         layer.invariant = spec.batch_invariant
         layer.prefill = self._tiling(self.selection.prefill)
         layer.decode = self._tiling(self.selection.decode)
+        tile_bytes = layer.prefill.widened_bytes * spec.num_kv_heads
+        if tile_bytes and max_seqlen_q > MAX_DECODE_QUERIES:
+            layer.scratch_tiles = max(0, SCRATCH_LIMIT - layer.partial_bytes()) // tile_bytes
         # Equal signatures mean equal tiles, so one layer can follow another's schedule.
         shape = (spec.num_heads, spec.num_kv_heads, spec.head_size_v, spec.reach, layer.invariant)
-        identity = repr((shape, self._kernels, device.sm_count)).encode()
+        identity = repr((shape, self._kernels, layer.scratch_tiles, device.sm_count)).encode()
         layer.signature = self.signature = zlib.crc32(identity) >> 1 | 1
         self.partial_bytes = layer.partial_bytes()
 

@@ -55,7 +55,8 @@ QUIRE_DEVICE Request read_request(const PlanParams& params, int index, FaultReco
           .kv_len = keys.size(),
           .splits = 1,
           .first_slot = 0,
-          .padding = {},
+          .widened = {},
+          .first_widened = 0,
           .start = 0};
 }
 

@@ -1,4 +1,5 @@
-// Integer helpers that work at compile time, on the host and on the device.
+// Integers and ranges of them, with helpers that work at compile time, on the host and on the
+// device.
 #pragma once
 
 #include "params.h"
@@ -24,5 +25,17 @@ QUIRE_ANYWHERE constexpr int round_up(int a, int b) { return ceil_div(a, b) * b;
 
 // The largest power of two that divides n, up to `limit`.
 QUIRE_ANYWHERE constexpr int even_factor(int n, int limit) { return least(n & -n, limit); }
+
+struct Range {
+  int begin, end;
+
+  QUIRE_ANYWHERE int size() const { return end - begin; }
+  QUIRE_ANYWHERE bool overlaps(int first, int count) const {
+    return most(first, begin) < least(first + count, end);
+  }
+  QUIRE_ANYWHERE bool holds(int first, int count) const {
+    return first >= begin && first + count <= end;
+  }
+};
 
 }  // namespace quire

@@ -10,6 +10,7 @@ constexpr int kWholeUnit = -1;
 
 struct Piece {
   int request;
+  int place;                // Prefill only: of the request in the schedule's list.
   int first_token, tokens;  // Rows of q.
   int position;             // Of the first token, among the keys.
   int kv_head, first_head, heads;

@@ -38,11 +38,12 @@ class PrefillQueue {
     const Header& queue = header(params);
     if (number >= queue.prefill_pieces) return {};
     const Request* list = Schedule(params.schedule, layer).requests + queue.decode_requests;
-    const Request& request =
-        list[find_request(list, queue.prefill_requests, &Request::start, int64_t(number))];
+    const int place = find_request(list, queue.prefill_requests, &Request::start, int64_t(number));
+    const Request& request = list[place];
     const unsigned index = number - unsigned(request.start), split = index % request.splits;
     const unsigned unit = unit_count(layer, layer.prefill, request) - 1 - index / request.splits;
     Piece piece = make_unit(params, layer.prefill, request, unit);
+    piece.place = queue.decode_requests + place;
     if (request.splits > 1) {
       piece.tiles = piece.chain =
           layer.invariant

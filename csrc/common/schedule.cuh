@@ -16,7 +16,8 @@ struct alignas(16) Request {
   int index;  // In the batch.
   int q_start, q_len, k_start, kv_len;
   int splits, first_slot;  // Prefill only: the pieces of each unit, and where their sums go.
-  int padding[3];          // Named, or CUDA 12.8 copies it bytewise through local memory.
+  Range widened;           // Prefill only: the key tiles that are in scratch memory,
+  int first_widened;       // and how many of earlier requests' are.
   int64_t start;           // The work of all requests before it: decode cost, or prefill pieces.
 };
 
@@ -51,6 +52,7 @@ struct alignas(16) Header {
   int tokens;  // Rows of q from here on are padding.
   int decode_requests, decode_slots;
   int prefill_requests, prefill_slots, prefill_blocks;
+  int widened_tiles;
   unsigned prefill_pieces;
   unsigned claimed;  // Prefill's queue; wraps to 0 with the last claim of each launch.
 };
@@ -95,6 +97,19 @@ QUIRE_ANYWHERE int slot_offset(const Layer& layer, int slot) {
 QUIRE_ANYWHERE int carry_offset(const Layer& layer, int block, int row = 0) {
   const Tiling& tiling = layer.prefill;
   return slot_offset(layer, slot_count(layer)) + (block * tiling.rows + row) * (tiling.columns + 8);
+}
+
+QUIRE_ANYWHERE int partial_floats(const Layer& layer) {
+  return carry_offset(layer, layer.invariant ? layer.prefill.blocks : 0);
+}
+
+// The scratch of sm90/widen.cuh comes after all sums, at the next such boundary.
+constexpr uintptr_t kScratchAlignment = 1024;
+
+inline int64_t partial_bytes(const Layer& layer) {
+  const int64_t scratch =
+      int64_t(layer.scratch_tiles) * layer.kv_heads * layer.prefill.widened_bytes;
+  return sizeof(float) * partial_floats(layer) + (scratch ? kScratchAlignment + scratch : 0);
 }
 
 // The last of `count` requests whose `field` is at most `value`. The first one's is.

@@ -5,18 +5,6 @@
 
 namespace quire {
 
-struct Range {
-  int begin, end;
-
-  QUIRE_ANYWHERE int size() const { return end - begin; }
-  QUIRE_ANYWHERE bool overlaps(int first, int count) const {
-    return most(first, begin) < least(first + count, end);
-  }
-  QUIRE_ANYWHERE bool holds(int first, int count) const {
-    return first >= begin && first + count <= end;
-  }
-};
-
 // Units are numbered with value parts fastest, then head tiles, KV heads and token tiles.
 QUIRE_ANYWHERE int units_per_token_tile(const Layer& layer, const Tiling& tiling) {
   return layer.kv_heads * tiling.head_tiles * tiling.parts;
@@ -39,6 +27,13 @@ QUIRE_ANYWHERE Range key_tiles(const Layer& layer, const Tiling& tiling, const R
   const int first = tiling.keys.quotient(most(0, position - layer.left));
   const int end = least(request.kv_len, position + tiling.tokens + layer.right);
   return {first, most(first + 1, ceil_div(most(0, end), tiling.keys))};
+}
+
+// Those that any unit of a request sees.
+QUIRE_ANYWHERE Range request_tiles(const Layer& layer, const Tiling& tiling,
+                                   const Request& request) {
+  return {key_tiles(layer, tiling, request, 0).begin,
+          key_tiles(layer, tiling, request, token_tiles(tiling, request) - 1).end};
 }
 
 // Decode: starting and finishing a unit costs about as much as one tile.
@@ -107,6 +102,9 @@ QUIRE_ANYWHERE int split_count(int tiles, int64_t total, int blocks, int max_spl
   return most(1, least(fair, least(tiles / 2, max_splits)));
 }
 
+// Prefill: a quantised tile's trip through scratch memory pays if this many units read it.
+constexpr int kWideningReaders = 12;
+
 // Batch invariance cuts keys only between segments, whose places depend on nothing else.
 constexpr int kSegmentKeys = 4096;
 
@@ -116,10 +114,9 @@ QUIRE_ANYWHERE int segment_tiles(const Tiling& tiling) {
 
 // The segments that any unit of a request sees.
 QUIRE_ANYWHERE Range segments_of(const Layer& layer, const Request& request) {
-  const Tiling& tiling = layer.prefill;
-  const int begin = key_tiles(layer, tiling, request, 0).begin;
-  const int end = key_tiles(layer, tiling, request, token_tiles(tiling, request) - 1).end;
-  return {begin / segment_tiles(tiling), ceil_div(end, segment_tiles(tiling))};
+  const Range tiles = request_tiles(layer, layer.prefill, request);
+  const int size = segment_tiles(layer.prefill);
+  return {tiles.begin / size, ceil_div(tiles.end, size)};
 }
 
 // A unit's tiles in one segment. If it has none there, it gets one, which is wholly masked.

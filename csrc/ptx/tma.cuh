@@ -51,4 +51,13 @@ QUIRE_DEVICE void load_box(void* to, const CUtensorMap& map, Barrier& barrier, C
       : "memory");
 }
 
+// Copies a run of bytes as they are, and counts them on `barrier`.
+QUIRE_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 }  // namespace quire::ptx

@@ -19,6 +19,7 @@ __global__ void __maxnreg__(Kernel::kRegisters)
 template <class Kernel>
 struct Portable {
   static constexpr const char* kTier = "portable";
+  static constexpr int kWidenedBytes = 0;
 
   static const void* function() { return reinterpret_cast<const void*>(attend<Kernel>); }
 

@@ -88,6 +88,14 @@ struct Config {
   using KvRing = Ring<Policy::kStages>;
   using PieceRing = Ring<kPieces>;
 
+  // Whether tiles may come widened already; see widen.cuh. Value columns must be in one part.
+  static constexpr bool kWidens = kStaged && kDepth <= kMaxColumns;
+  struct WidenedTile {
+    Tile<kKeys, kDepth> k;
+    Tile<kKeys, kColumns> v;
+  };
+  static constexpr int kWidenedBytes = kWidens ? sizeof(WidenedTile) : 0;
+
   struct Shared {
     QueryTile q[kQueryStages];
     Tile<kKeys, kDepth> k[Policy::kStages];

@@ -58,6 +58,12 @@ struct Prefill : Config<Variant, T, Format> {
     if constexpr (!Base::kStaged) {
       params.map_cache(layer.head_size, layer.head_size_v, Base::Policy::box_keys(layer));
     }
+    if constexpr (Base::kWidens) {
+      using First = Widen<Base>;
+      const Grid all = {First::kBlocksPerSm * grid.blocks, First::kThreads,
+                        sizeof(typename First::Shared)};
+      if (layer.scratch_tiles) context.launch(widen<Base>, all, attention);
+    }
     context.launch(prefill<Base>, grid, params);
   }
 };

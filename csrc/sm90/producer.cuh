@@ -5,6 +5,7 @@
 #include "common/prefill_queue.cuh"
 #include "ptx/tma.cuh"
 #include "sm90/policy.cuh"
+#include "sm90/widen.cuh"
 #include "tensor_map.h"
 
 namespace quire::sm90 {
@@ -156,21 +157,53 @@ class Producer {
     ptx::fence_async_proxy();
   }
 
+  // Loads a piece's first tiles from scratch memory, if they are there, and returns their end.
+  // Each warp brings an equal part of each.
+  QUIRE_DEVICE int load_widened(const Piece& piece) {
+    if (!params_.layer.scratch_tiles) return piece.tiles.begin;
+    const Request request = Schedule(params_.schedule, params_.layer).requests[piece.place];
+    if (!request.widened.holds(piece.tiles.begin, 1)) return piece.tiles.begin;
+    const int end = least(request.widened.end, piece.tiles.end);
+    const auto load = [&](const auto& from, auto& tiles, KvRing& ring, Cursor& at) {
+      constexpr int kBytes = sizeof(from) / (4 * Config::kProducers);
+      ring.await_empty(at);
+      if (lane_id() == 0) {
+        ring.full[at.stage].arrive_expecting(kBytes);
+        ptx::load_bytes(reinterpret_cast<char*>(&tiles[at.stage]) + warp_ * kBytes,
+                        reinterpret_cast<const char*>(&from) + warp_ * kBytes, kBytes,
+                        ring.full[at.stage]);
+      }
+      __syncwarp();
+      at.advance();
+    };
+    if (warp_ == 1) load_queries(piece);
+#pragma unroll 1
+    for (int tile = piece.tiles.begin; tile < end; ++tile) {
+      const auto& widened = widened_tile<Config>(params_, request, piece.kv_head, tile);
+      load(widened.k, shared_.k, shared_.k_ring, k_at_);
+      load(widened.v, shared_.v, shared_.v_ring, v_at_);
+    }
+    return end;
+  }
+
   // A warp asks for an operand's next strips as soon as it has converted these.
   QUIRE_DEVICE void convert_tiles(const Piece& piece) {
     const auto each_operand = [&](auto visit) {
       visit(shared_.k_copy, shared_.k, shared_.k_ring, k_at_);
       visit(shared_.v_copy, shared_.v, shared_.v_ring, v_at_);
     };
-    typename Config::KeyCopy::Pages pages(params_, piece, piece.tiles.begin, warp_);
+    const int first = Config::kWidens ? load_widened(piece) : piece.tiles.begin;
+    if (first == piece.tiles.end) return;
+
+    typename Config::KeyCopy::Pages pages(params_, piece, first, warp_);
     each_operand([&](auto& copy, auto&...) {
       copy.fetch(params_, piece, pages, warp_);
       ptx::commit_copies();
     });
-    if (warp_ == 1) load_queries(piece);
+    if (first == piece.tiles.begin && warp_ == 1) load_queries(piece);
 
 #pragma unroll 1
-    for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+    for (int tile = first; tile < piece.tiles.end; ++tile) {
       pages = {params_, piece, tile + 1, warp_};
       each_operand([&](auto& copy, auto& tiles, KvRing& ring, Cursor& at) {
         ring.await_empty(at);

@@ -107,7 +107,7 @@ def test_preemption(on_gpu, real):
     assert beside_triton(on_gpu, *real, tokens=128, **small).preemptions > 0
 
 
-@pytest.mark.parametrize("cache", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2", "nvfp4"])
 def test_quantised_cache(on_gpu, real, cache):
     """The kernels lose no more than PyTorch does over the same format."""
     folder, model, prompts = real
@@ -116,6 +116,7 @@ def test_quantised_cache(on_gpu, real, cache):
     fallback = dict(variables=in_torch, enforce_eager=True)
     runs = [on_gpu(jobs.generate, folder, prompts, **options, **more) for more in ({}, fallback)]
     kernels, pytorch = (models.logprob_error(model, prompts, run.rounds[0]) for run in runs)
+    print(f"mean log-probability error: kernels {kernels:.4f}, PyTorch {pytorch:.4f}")
     assert kernels < 2 * pytorch
 
 

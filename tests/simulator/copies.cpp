@@ -91,4 +91,11 @@ void load_box(void* to, const CUtensorMap& map, Barrier& barrier, std::array<int
   });
 }
 
+void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  shared_offset(to, bytes, 16);
+  require((uintptr_t(from) | bytes) % 16 == 0, "a bulk copy is off a 16-byte boundary");
+  memset(to, kPoison, bytes);
+  later([=, &barrier] { memcpy(to, from, bytes), barrier.receive(bytes); });
+}
+
 }  // namespace sim

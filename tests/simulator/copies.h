@@ -33,5 +33,6 @@ class alignas(8) Barrier {
 inline char* swizzled(uint32_t offset) { return shared_memory + (offset ^ (offset >> 7 & 7) << 4); }
 
 void load_box(void* to, const CUtensorMap& map, Barrier& barrier, std::array<int, 4> corner);
+void load_bytes(void* to, const void* from, int bytes, Barrier& barrier);
 
 }  // namespace sim

@@ -76,7 +76,7 @@ inline void release_successor() {}
 inline void forget_stale_reads() {}
 inline void await_predecessor() { sim::note_predecessor_awaited(); }
 
-using sim::Barrier, sim::commit_copies, sim::commit_products, sim::transpose;
+using sim::Barrier, sim::commit_copies, sim::commit_products, sim::load_bytes, sim::transpose;
 
 template <int kBytes>
 void copy_async(void* to, const void* from, bool live) {
