@@ -48,8 +48,8 @@ def widened(layer):
 )
 def test_widened_tiles_against_the_oracle(tier, changes):
     layer = Layer(STEP.but(**changes), tier.place)
-    assert widened(layer).keys() == {1, 4}
     layer.assert_right(*layer.run(tier))
+    assert widened(layer).keys() == {1, 4}
 
 
 @pytest.mark.parametrize("kv", [E4M3, NVFP4], ids=label)
@@ -58,8 +58,8 @@ def test_any_room_gives_the_same_bits(tier, limit, monkeypatch, kv, invariant):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
     layer = Layer(STEP.but(kv=kv, head_size=64), tier.place)
     limit(0)
-    assert widened(layer) == {}
     expected, _ = layer.run(tier)
+    assert widened(layer) == {}
     bare = layer.plan().launcher
     for room, tiles in [(3, {1: 3}), (5, {1: 4, 4: 1}), (9, {1: 4, 4: 2})]:
         limit(bare.partial_bytes + room * 2 * bare.layer.prefill.widened_bytes)
