@@ -1,5 +1,5 @@
 // The cache writer. Its bytes are those of vllm_plugin/formats.py, so nothing here may be fused
-// or approximated.
+// or approximated where that could change one.
 #include <stdexcept>
 
 #include "common/fault.cuh"
@@ -46,6 +46,19 @@ struct Nvfp4Group {
   uint8_t scale;
 };
 
+struct BlockScale {
+  float value, inverse;
+
+  explicit QUIRE_DEVICE BlockScale(int code)
+      : value(Nvfp4::Scale::decode(code)), inverse(code ? ptx::reciprocal(value) : 0) {}
+
+  // One correction puts the product on the same side of every E2M1 tie as the true quotient.
+  QUIRE_DEVICE float divide(float magnitude) const {
+    const float estimate = magnitude * inverse;
+    return fmaf(fmaf(-estimate, value, magnitude), inverse, estimate);
+  }
+};
+
 // The scale that puts the largest value at 6 is often not the best, since E2M1 has nothing
 // between 4 and 6. This tries its neighbours too, and keeps the least squared error.
 QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
@@ -53,31 +66,35 @@ QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
   using Scale = Nvfp4::Scale;
   const float top = Code::decode(Code::kMaxCode), limit = top * Scale::decode(Scale::kMaxCode);
   float magnitudes[16], largest = 0;
-  uint64_t signs = 0;
   QUIRE_UNROLL
   for (int i = 0; i < 16; ++i) {
     magnitudes[i] = fminf(fabsf(values[i]), limit);
     largest = fmaxf(largest, magnitudes[i]);
-    signs |= uint64_t(Code::sign(values[i])) << 4 * i;
   }
+
   const int nearest = Scale::encode(largest / top);
-  Nvfp4Group best = {};
-  float best_error = INFINITY;
+  Nvfp4Group group = {};
+  float least_error = INFINITY;
   for (int attempt = 0; attempt < 7; ++attempt) {
     const int step = attempt < 2 ? -attempt : attempt - 1;  // 0, -1, 1, 2, ...
-    Nvfp4Group group = {signs, uint8_t(least(most(nearest + step, 0), int(Scale::kMaxCode)))};
-    const float scale = Scale::decode(group.scale);
+    const int candidate = least(most(nearest + step, 0), int(Scale::kMaxCode));
+    const BlockScale scale(candidate);
     float error = 0;
     QUIRE_UNROLL
-    for (int i = 0; i < 16; ++i) {
-      const uint32_t code = scale > 0 ? Code::encode(magnitudes[i] / scale) : 0;
-      const float miss = Code::decode(code) * scale - magnitudes[i];  // The product is exact.
-      error += __fmul_rn(miss, miss);
-      group.codes |= uint64_t(code) << 4 * i;
+    for (const float magnitude : magnitudes) {
+      const float stored = Code::round(scale.divide(magnitude)) * scale.value;  // Exact.
+      error += __fmul_rn(stored - magnitude, stored - magnitude);
     }
-    if (error < best_error) best = group, best_error = error;
+    if (error < least_error) group.scale = candidate, least_error = error;
   }
-  return best;
+
+  const BlockScale best(group.scale);
+  QUIRE_UNROLL
+  for (int i = 0; i < 16; ++i) {
+    const uint32_t code = Code::encode(best.divide(magnitudes[i]));
+    group.codes |= uint64_t(Code::sign(values[i]) | code) << 4 * i;
+  }
+  return group;
 }
 
 // One block for each token.

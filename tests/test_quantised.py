@@ -109,10 +109,9 @@ def awkward_values(tokens, heads, size, dtype):
     return x.to(dtype)
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
-@pytest.mark.parametrize("scale", [1.0, 0.37])
-def test_nvfp4_writer_follows_its_definition(tier, dtype, scale):
-    x, scale = awkward_values(32, 1, 64, dtype), torch.tensor(scale)
+def assert_written_as_defined(tier, x, scale):
+    """For 32 tokens of one head of 64, under the tensor scale `scale`."""
+    scale = torch.tensor(scale)
     k, v, scales = empty_cache(NVFP4, 2, 1, 64, tier.place)
     source, slots, factor = (t.to(tier.place) for t in (x, torch.arange(32), scale))
     with tier.serving():
@@ -125,6 +124,19 @@ def test_nvfp4_writer_follows_its_definition(tier, dtype, scale):
         stored = zip(data.reshape(-1, 8).tolist(), scale_bytes.flatten().tolist(), strict=True)
         assert list(stored) == expected
         assert scale_bytes.max() <= 0x7E
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
+@pytest.mark.parametrize("scale", [1.0, 0.37])
+def test_nvfp4_writer_follows_its_definition(tier, dtype, scale):
+    assert_written_as_defined(tier, awkward_values(32, 1, 64, dtype), scale)
+
+
+@pytest.mark.parametrize("scale", [1 - 2**-24, 1.0, 1 + 2**-23], ids=["above", "on", "below"])
+def test_nvfp4_writer_at_the_ties_of_every_block_scale(tier, scale):
+    block = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, *3 * [6, 4, 3]])
+    x = torch.outer(torch.tensor(oracle.SCALES), block)
+    assert_written_as_defined(tier, x.view(32, 1, 64).to(BF16), scale)
 
 
 @pytest.mark.parametrize("kv", [E4M3, E5M2], ids=label)

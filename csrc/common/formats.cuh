@@ -32,15 +32,17 @@ struct Minifloat {
     return __uint_as_float(code << kDropped) * __uint_as_float((254u - kBias) << 23);
   }
 
-  // Rounds to nearest even, and saturates.
-  static QUIRE_DEVICE uint32_t encode(float magnitude) {
+  // The nearest value that has a code, ties to even. It saturates.
+  static QUIRE_DEVICE float round(float magnitude) {
     magnitude = fminf(magnitude, decode(kMaxCode));
-    if (magnitude < decode(1 << Mantissa)) {
-      return __float2int_rn(magnitude * (1 << (kBias - 1 + Mantissa)));
-    }
-    const uint32_t bits = __float_as_uint(magnitude);
-    const uint32_t rounded = bits + (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
-    return (rounded >> kDropped) - ((127 - kBias) << Mantissa);
+    const float binade = __uint_as_float(__float_as_uint(magnitude) & 0x7F800000);
+    // A sum with this has no room for the dropped bits.
+    const float large = fmaxf(binade, decode(1 << Mantissa)) * (1 << kDropped);
+    return magnitude + large - large;
+  }
+
+  static QUIRE_DEVICE uint32_t encode(float magnitude) {
+    return __float_as_uint(round(magnitude) * __uint_as_float(kBias << 23)) >> kDropped;
   }
 
   static QUIRE_DEVICE uint32_t sign(float value) {
