@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import chart
+from benchmarks import chart, scaling
 from tests import simulator
 from vllm_plugin.bench import case, judge, measure, suite, timing, workloads
 from vllm_plugin.bench.contender import Quire, Unsupported
@@ -104,6 +104,17 @@ def test_floors_need_no_gpu(capsys):
     decode = 64 * 4096 * 8 * 128 * 2 * 2 + 64 * 32 * 128 * 2 * 2
     assert floors["long", "llama 64x4k"] == pytest.approx(1.5 + decode / 3.12e6)
     assert floors["prefill", "llama 8k"] == pytest.approx(8192 * 8193 / 2 * 32 * 128 * 4 / 800e6)
+
+
+def test_scaling_reports_each_job_and_refuses_a_wrong_result(simulated, monkeypatch, capsys):
+    monkeypatch.setattr(scaling, "LLAMA", SMALL)
+    monkeypatch.setattr(scaling, "JOBS", {"job": (measure.Mode.GRAPH, STEP[:1], STEP[:1] * 10)})
+    assert scaling.main([]) == 0
+    name, time, tenfold, growth, *_ = capsys.readouterr().out.splitlines()[-1].split()
+    assert (name, float(growth)) == ("job", pytest.approx(float(tenfold) / float(time), abs=0.06))
+    monkeypatch.setattr(scaling, "Quire", Unwritten)
+    assert scaling.main([]) == 1
+    assert "unwritten" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
