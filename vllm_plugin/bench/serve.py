@@ -78,8 +78,10 @@ def serve(
             _generate(llm, [(prompt, _WARM_UP_TOKENS) for prompt, _ in load], backend)
             runs = []
             for repeat in range(repeats):
-                print(f"{engine}: {name}, {repeat + 1} of {repeats}", file=sys.stderr, flush=True)
                 runs.append(_generate(llm, load, backend))
+                progress = f"{engine}: {name}, {repeat + 1} of {repeats}"
+                rate = runs[-1]["tokens_per_s"]
+                print(f"{progress}: {rate:.1f} tokens/s", file=sys.stderr, flush=True)
             figures[name] = sorted(runs, key=lambda run: run["tokens_per_s"])[(repeats - 1) // 2]
             figures[name]["all_tokens_per_s"] = [run["tokens_per_s"] for run in runs]
         return figures
