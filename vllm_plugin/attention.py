@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ class Plan:
     launcher: Launcher
     schedule: Tensor | None = None  # Written by the plan kernel; None under the fallback.
     partials: Tensor | None = None
+    params: Any = None  # Of the plan kernel.
 
     @property
     def launches(self) -> bool:
@@ -73,8 +75,16 @@ def plan_attention(
     else:
         checks.check_workspace(workspace, size, cu_seqlens_q.device)
     plan.partials, plan.schedule = workspace, workspace[launcher.partial_bytes :]
-    launcher.plan(batch, num_splits, plan.schedule)
+    plan.params = launcher.describe_step(batch, num_splits, plan.schedule)
+    launcher.plan(plan.params)
     return plan
+
+
+def renew(plan: Plan) -> None:
+    """Plan again from the same tensors, which hold other lengths now and need no more checks."""
+    plan.device.raise_fault()
+    if plan.launches:
+        plan.launcher.plan(plan.params)
 
 
 def prepare(spec: AttentionSpec, batch: Batch, sm_margin: int) -> Plan:

@@ -33,7 +33,7 @@ def _make_schedule(plan: Plan, num_splits: int) -> Tensor:
     words = -(-plan.launcher.schedule_bytes(plan.batch.size) // 4)
     schedule = torch.empty(words, dtype=torch.int32, device=plan.device.place)
     if plan.launches:
-        plan.launcher.plan(plan.batch, num_splits, schedule)
+        plan.launcher.plan(plan.launcher.describe_step(plan.batch, num_splits, schedule))
     return schedule
 
 

@@ -59,9 +59,8 @@ class Launcher:
     def schedule_bytes(self, num_requests: int) -> int:
         return 0 if self.gap else int(self.layer.schedule_bytes(num_requests))
 
-    def plan(self, batch: Batch, num_splits: int, schedule: Tensor) -> None:
-        device = self.device
-        params = device.module.PlanParams(self.layer)
+    def describe_step(self, batch: Batch, num_splits: int, schedule: Tensor) -> Any:
+        params = self.device.module.PlanParams(self.layer)
         params.schedule = schedule.data_ptr()
         params.cu_seqlens_q = batch.cu_seqlens_q.data_ptr()
         params.cu_seqlens_k = _address(batch.cu_seqlens_k)
@@ -70,6 +69,10 @@ class Launcher:
         params.max_seqlen_q = min(batch.max_seqlen_q, MAX_LENGTH)
         params.max_splits = min(num_splits or MAX_LENGTH, MAX_LENGTH)
         params.sm_budget = self._sm_budget
+        return params
+
+    def plan(self, params: Any) -> None:
+        device = self.device
         device.module.plan(params, device.index, device.stream())
 
     def describe(self, call: Call, num_requests: int, layout: object) -> Any:

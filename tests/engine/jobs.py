@@ -41,21 +41,23 @@ def engine(model, run, variables=None, **options):
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.model_executor.models import registry
 
-    from vllm_plugin.engine import metadata
+    from vllm_plugin.engine.metadata import QuireMetadataBuilder
 
-    plan_attention = metadata.plan_attention
+    build = QuireMetadataBuilder.build
 
-    def record_plan(spec, offsets, *args, **kwargs):
-        if offsets.is_cpu:
-            run.steps.append(offsets.diff().tolist())
-        return plan_attention(spec, offsets, *args, **kwargs)
+    def record_step(*args, **kwargs):
+        metadata = build(*args, **kwargs)
+        for plan in metadata.plans.values():
+            if plan.batch.cu_seqlens_q.is_cpu:
+                run.steps.append(plan.batch.cu_seqlens_q.diff().tolist())
+        return metadata
 
     def record_line(record):  # A filter, because the first engine resets every handler.
         run.log.append(record.getMessage())
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, variables or {}))
-        stack.enter_context(mock.patch.object(metadata, "plan_attention", record_plan))
+        stack.enter_context(mock.patch.object(QuireMetadataBuilder, "build", record_step))
         quire_logger = logging.getLogger("vllm.quire")
         stack.enter_context(mock.patch.object(quire_logger, "filters", [record_line]))
         # vLLM would import itself again, in another process, to inspect each new architecture.

@@ -1,5 +1,7 @@
 """The engine over the real kernels, run by the simulator, with fallback forbidden."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -40,7 +42,7 @@ class Step:
 
         self.seqs = seqs
         queries, keys = torch.tensor(seqs).T
-        self.offsets[1:], self.lengths[:] = queries.cumsum(0), keys
+        self.offsets[1 : len(seqs) + 1], self.lengths[: len(seqs)] = queries.cumsum(0), keys
         return CommonAttentionMetadata(
             query_start_loc=self.offsets,
             query_start_loc_cpu=self.offsets,
@@ -112,6 +114,36 @@ MIXED = [(1, 128), (40, 77), (5, 5), (0, 0)]
 )
 def test_a_captured_step_follows_later_plans(on_cpu, saved, mode, captured, replays, options):
     assert on_cpu(replay, saved("llama")[0], mode, captured, replays, **options) == "ALWAYS"
+
+
+def steps_in_turn(folder):
+    from tests import simulator
+    from vllm_plugin import IndexFault
+    from vllm_plugin.engine.impl import quire_layers
+
+    options = dict(dtype="bfloat16", block_size=PAGE, variables={"QUIRE_NO_FALLBACK": "1"})
+    with simulator.installed("hopper"), jobs.engine(folder, jobs.Run(), **options) as llm:
+        (builder,) = jobs.builders(llm)
+        layer = next(iter(quire_layers(builder.vllm_config).values()))
+        torch.manual_seed(0)
+        first, second = Step(), Step()
+        steps = [(first, DECODES[:2]), (first, DECODES), (first, DECODES[::-1])]
+        steps += [(second, DECODES), (second, MIXED), (second, DECODES)]
+        plans = []
+        for step, seqs in steps:
+            metadata = builder.build(0, step.set(seqs))
+            step.check(layer, metadata)
+            plans.append(metadata.plans)
+
+        builder.build(0, second.set([(1, -5), *DECODES[1:]]))
+        with pytest.raises(IndexFault, match="-5"):
+            builder.build(0, second.set(DECODES))
+        second.check(layer, builder.build(0, second.set(DECODES)))
+        return [after is before for before, after in pairwise(plans)]
+
+
+def test_plans_are_kept_only_for_the_same_tensors_and_sizes(on_cpu, saved):
+    assert on_cpu(steps_in_turn, saved("llama")[0]) == [False, True, False, False, False]
 
 
 def graph_support(folder, **options):

@@ -18,7 +18,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from ..attention import Plan, plan_attention
+from ..attention import Plan, plan_attention, renew
 from ..device import device_at
 from ..spec import AttentionSpec
 from . import coverage
@@ -69,6 +69,8 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
                 size = impl.workspace_size(layer.head_size_v, kv_cache_spec.block_size, device)
                 workspace = torch.empty(size, dtype=torch.uint8, device=device)
                 self.kinds[impl.kind] = _Kind(specs[True], specs[False], workspace)
+        self.plans: dict[AttentionSpec, Plan] = {}  # The last step's, and what they were made from.
+        self.inputs: tuple[object, ...] = ()
         coverage.announce(vllm_config, target)
 
     @classmethod
@@ -101,31 +103,33 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
             raise NotImplementedError("Quire does not support cascade attention")
         if not isinstance(step.causal, bool):
             raise NotImplementedError("Quire does not support a causal mask chosen by request")
+        bound = self._query_bound(step.max_query_len)
+        # Most steps differ from the last only in what these tensors hold. The plans keep the
+        # tensors alive, so their addresses identify them.
+        addresses = step.query_start_loc.data_ptr(), step.seq_lens.data_ptr()
+        inputs = addresses, step.num_reqs, step.causal, bound
+        if inputs == self.inputs:
+            for plan in self.plans.values():
+                renew(plan)
+        else:
+            self.plans = {key: self._plan(kind, step, bound) for key, kind in self.kinds.items()}
+            self.inputs = inputs
+        table = step.block_table_tensor[: step.num_reqs]
+        return QuireMetadata(self.plans, table, step.slot_mapping)
+
+    def update_draft_decode_metadata(self, metadata: QuireMetadata) -> None:
+        """A drafter has advanced the lengths in its graph."""
+        for plan in metadata.plans.values():
+            renew(plan)
+
+    def _plan(self, kind: _Kind, step: CommonAttentionMetadata, bound: int) -> Plan:
+        spec = kind.causal if step.causal else kind.bidirectional
+        paged = spec.block_size is not None
         # Some model states pass these padded, whatever num_reqs says.
         offsets = step.query_start_loc[: step.num_reqs + 1]
         lengths = step.seq_lens[: step.num_reqs]
-        bound = self._query_bound(step.max_query_len)
-        plans = {
-            key: self._plan(kind, step.causal, offsets, lengths, bound)
-            for key, kind in self.kinds.items()
-        }
-        return QuireMetadata(plans, step.block_table_tensor[: step.num_reqs], step.slot_mapping)
-
-    def update_draft_decode_metadata(self, metadata: QuireMetadata) -> None:
-        """Plan again from the same tensors, whose lengths a drafter has advanced in its graph."""
-        for key, plan in metadata.plans.items():
-            kind, batch = self.kinds[key], plan.batch
-            metadata.plans[key] = self._plan(
-                kind, plan.spec.causal, batch.cu_seqlens_q, batch.seqused_k, batch.max_seqlen_q
-            )
-
-    def _plan(
-        self, kind: _Kind, causal: bool, offsets: Tensor, lengths: Tensor | None, bound: int
-    ) -> Plan:
-        spec = kind.causal if causal else kind.bidirectional
-        paged = spec.block_size is not None
         # Only chunked local attention, which is never captured, has more requests than vLLM does.
-        fits = offsets.shape[0] - 1 <= self.max_requests
+        fits = step.num_reqs <= self.max_requests
         return plan_attention(
             spec,
             offsets,
