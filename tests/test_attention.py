@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.cases import BF16, FP16, FP32, Case, Layer, constant, label
+from tests.cases import BF16, E4M3, FP16, FP32, NVFP4, Case, Layer, constant, label
 from vllm_plugin import merge_attn_states
 
 MIXED = [(1, 1328), (5, 18), (129, 463)]
@@ -153,6 +153,13 @@ def test_kv_heads_outnumber_the_sms(tier, budget, length):
 
 def test_a_margin_of_every_sm_still_leaves_one(tier):
     Case([(1, 400), (30, 90)], (4, 2), sm_margin=10_000).check(tier)
+
+
+@pytest.mark.parametrize("kv", [None, E4M3, NVFP4], ids=label)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_one_sm_goes_round_its_rings(tier, head_size, kv):
+    requests = [(1, 300), *[(1, 20)] * 6, (70, 420), *[(20, 30)] * 4]
+    Case(requests, (8, 2), head_size, kv=kv, sm_margin=10_000).check(tier)
 
 
 def test_one_long_request_among_short_ones(tier):

@@ -86,7 +86,7 @@ struct Config {
   using QueryTile = Tile<kRows, kDepth>;
   using QueryRing = Ring<kQueryStages>;
   using KvRing = Ring<Policy::kStages>;
-  using PieceRing = Ring<kPieces>;
+  using PieceRing = Ring<kPieces, Leaves::kEveryLane>;
 
   // Whether tiles may come widened already; see widen.cuh. Value columns must be in one part.
   static constexpr bool kWidens = kStaged && kDepth <= kMaxColumns;

@@ -1,4 +1,4 @@
-// A ring of buffers between a writer and its readers. Whole warps use it, and one lane arrives.
+// A ring of buffers between a writer and its readers. Whole warps use it.
 #pragma once
 
 #include "common/warp.cuh"
@@ -6,7 +6,11 @@
 
 namespace quire::sm90 {
 
-template <int kStages>
+// Who arrives when a warp has read a buffer. One lane may speak for all, but racecheck does not
+// follow that, and reports the others' plain reads when the buffer is written again.
+enum class Leaves { kOneLane, kEveryLane };
+
+template <int kStages, Leaves kLeaves = Leaves::kOneLane>
 struct Ring {
   // Each warp counts its own way round.
   struct Cursor {
@@ -21,7 +25,7 @@ struct Ring {
 
   QUIRE_DEVICE void init(int writing_warps, int reading_warps) {
     for (ptx::Barrier& barrier : full) barrier.init(writing_warps);
-    for (ptx::Barrier& barrier : empty) barrier.init(reading_warps);
+    for (ptx::Barrier& barrier : empty) barrier.init(reading_warps * (kEveryLane ? 32 : 1));
   }
 
   QUIRE_DEVICE void await_empty(Cursor at) { empty[at.stage].await(at.parity ^ 1); }
@@ -33,10 +37,14 @@ struct Ring {
   QUIRE_DEVICE void await_full_idly(Cursor at) { full[at.stage].await_idly(at.parity); }
 
   QUIRE_DEVICE void publish(Cursor& at) { arrive(full[at.stage]), at.advance(); }
-  QUIRE_DEVICE void leave(Cursor at) { arrive(empty[at.stage]); }
+  QUIRE_DEVICE void leave(Cursor at) {
+    kEveryLane ? empty[at.stage].arrive() : arrive(empty[at.stage]);
+  }
   QUIRE_DEVICE void release(Cursor& at) { leave(at), at.advance(); }
 
  private:
+  static constexpr bool kEveryLane = kLeaves == Leaves::kEveryLane;
+
   static QUIRE_DEVICE void arrive(ptx::Barrier& barrier) {
     __syncwarp();
     if (lane_id() == 0) barrier.arrive();

@@ -54,7 +54,8 @@ void Barrier::init(int arrivals) {
 }
 
 void Barrier::arrive_expecting(int bytes) {
-  require(pending_ > 0 && arrivals_ != kPoison, "an mbarrier did not expect this arrival");
+  // Poison makes `arrivals_` negative.
+  require(pending_ > 0 && pending_ <= arrivals_, "an mbarrier did not expect this arrival");
   --pending_;
   receive(-bytes);
 }

@@ -24,9 +24,8 @@ class alignas(8) Barrier {
   bool ended(int parity) const { return phase_ % 2 != parity; }
 
  private:
-  int32_t bytes_;
-  uint8_t arrivals_, pending_;
-  uint16_t phase_;
+  int32_t bytes_ : 20, arrivals_ : 12;
+  uint16_t pending_, phase_;
 };
 
 // Where the 128-byte swizzle puts a byte of shared memory.
