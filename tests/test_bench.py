@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise, permutations
 
 import pytest
 import torch
@@ -142,3 +144,12 @@ def test_verdicts(peer_times, size, verdict):
 def test_bad_options_are_named(options, cause, capsys):
     assert main(["bench", "--list", *options.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_every_contender_follows_every_other():
+    order = []
+    works = {name: partial(order.append, name) for name in "abcd"}
+    samples = timing.alternate(lambda work: work() or len(order), works, 15)
+    assert all(order[at - 1] == name for name, times in samples.items() for at in times)
+    assert [len(times) for times in samples.values()] == [15] * 4
+    assert set(pairwise(order)) >= set(permutations("abcd", 2))

@@ -1,6 +1,7 @@
 """The clocks, in microseconds. Nothing else in the kernel benchmark needs a GPU to run."""
 
 from collections.abc import Callable, Mapping
+from random import Random
 from time import perf_counter
 
 import torch
@@ -48,11 +49,11 @@ def wall_us(work: Work) -> float:
 
 
 def alternate(clock: Clock, works: Mapping[str, Work], rounds: int) -> dict[str, list[float]]:
-    """Take turns, with another going first in each round, so that throttling meets all alike."""
-    names = list(works)
+    """Take turns, in a new order each round: a hungry contender throttles the one after it."""
+    names, shuffle = list(works), Random(0).shuffle
     samples: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
         for name in names:
             samples[name].append(clock(works[name]))
-        names = names[1:] + names[:1]
+        shuffle(names)
     return samples
