@@ -37,17 +37,15 @@ struct Ring {
   QUIRE_DEVICE void await_full_idly(Cursor at) { full[at.stage].await_idly(at.parity); }
 
   QUIRE_DEVICE void publish(Cursor& at) { arrive(full[at.stage]), at.advance(); }
-  QUIRE_DEVICE void leave(Cursor at) {
-    kEveryLane ? empty[at.stage].arrive() : arrive(empty[at.stage]);
-  }
+  QUIRE_DEVICE void leave(Cursor at) { arrive(empty[at.stage], kEveryLane); }
   QUIRE_DEVICE void release(Cursor& at) { leave(at), at.advance(); }
 
  private:
   static constexpr bool kEveryLane = kLeaves == Leaves::kEveryLane;
 
-  static QUIRE_DEVICE void arrive(ptx::Barrier& barrier) {
-    __syncwarp();
-    if (lane_id() == 0) barrier.arrive();
+  static QUIRE_DEVICE void arrive(ptx::Barrier& barrier, bool every_lane = false) {
+    __syncwarp();  // Even if every lane arrives, or some variants of head size 64 spill.
+    if (every_lane || lane_id() == 0) barrier.arrive();
   }
 };
 
