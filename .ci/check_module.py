@@ -5,7 +5,7 @@ import sys
 import vllm_plugin
 from vllm_plugin.builder.recipe import recipe_from_environment
 from vllm_plugin.builder.units import Unit, parse_dtypes, translation_units
-from vllm_plugin.device import compiled_kernels, extension
+from vllm_plugin.runtime.device import compiled_kernels, extension
 
 
 def main(folder: str) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 
-from vllm_plugin.cli import main
+from vllm_plugin.tools import main
 
 if __name__ == "__main__":
     sys.exit(main(["bench", *sys.argv[1:]]))

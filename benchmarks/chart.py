@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from vllm_plugin.bench.output import describe
-from vllm_plugin.bench.results import Results, Row, good_times
-from vllm_plugin.bench.targets import FA3, FLASHINFER, QUIRE, TRITON, XQA
+from vllm_plugin.tools.bench.output import describe
+from vllm_plugin.tools.bench.results import Results, Row, good_times
+from vllm_plugin.tools.bench.targets import FA3, FLASHINFER, QUIRE, TRITON, XQA
 
 FORMATS = ("svg", "png", "pdf")
 PEER_STYLES = {

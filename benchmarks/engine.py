@@ -9,10 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from vllm_plugin.bench import output
-from vllm_plugin.bench.command import at_least
-from vllm_plugin.bench.loads import CONTESTS, LOADS, MODEL, Contest, Engine, Load
-from vllm_plugin.bench.serve import Figures, serve_apart
+from vllm_plugin.tools.bench import output
+from vllm_plugin.tools.bench.command import at_least
+from vllm_plugin.tools.bench.loads import CONTESTS, LOADS, MODEL, Contest, Engine, Load
+from vllm_plugin.tools.bench.serve import Figures, serve_apart
 
 # What makes the engines differ, or what the measurement rests on.
 RESERVED = {
@@ -73,7 +73,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def find_gpu() -> str:
     if find_spec("vllm") is None:
         raise ValueError("vLLM is not installed")
-    from vllm_plugin.bench import suite  # Loads torch, which --help does without.
+    from vllm_plugin.tools.bench import suite  # Loads torch, which --help does without.
 
     return suite.find_gpu()[1]
 

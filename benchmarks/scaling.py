@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 
 from vllm_plugin import workspace_bytes
-from vllm_plugin.bench import output, suite
-from vllm_plugin.bench.case import Case
-from vllm_plugin.bench.contender import Quire
-from vllm_plugin.bench.lengths import K
-from vllm_plugin.bench.measure import Mode, measure
-from vllm_plugin.bench.workloads import LLAMA, Requests, Workload, decodes, prompts
+from vllm_plugin.tools.bench import output, suite
+from vllm_plugin.tools.bench.case import Case
+from vllm_plugin.tools.bench.contender import Quire
+from vllm_plugin.tools.bench.lengths import K
+from vllm_plugin.tools.bench.measure import Mode, measure
+from vllm_plugin.tools.bench.workloads import LLAMA, Requests, Workload, decodes, prompts
 
 ROUNDS = 5
 

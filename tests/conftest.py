@@ -69,7 +69,7 @@ class Tier:
 def _tier(request, monkeypatch):
     import torch
 
-    from vllm_plugin.device import device_at
+    from vllm_plugin.runtime.device import device_at
 
     name = request.param
     kind, _, level = name.partition("-")

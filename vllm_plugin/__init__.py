@@ -7,32 +7,32 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .attention import plan_attention as plan_attention
-    from .attention import run_attention as run_attention
-    from .attention import workspace_bytes as workspace_bytes
-    from .cache import nvfp4_views as nvfp4_views
-    from .cache import write_kv_cache as write_kv_cache
-    from .errors import FallbackError as FallbackError
-    from .errors import IndexFault as IndexFault
-    from .flash import flash_attn_varlen_func as flash_attn_varlen_func
-    from .flash import get_scheduler_metadata as get_scheduler_metadata
-    from .merge import merge_attn_states as merge_attn_states
-    from .spec import AttentionSpec as AttentionSpec
+    from .api.attention import plan_attention as plan_attention
+    from .api.attention import run_attention as run_attention
+    from .api.attention import workspace_bytes as workspace_bytes
+    from .api.cache import nvfp4_views as nvfp4_views
+    from .api.cache import write_kv_cache as write_kv_cache
+    from .api.flash import flash_attn_varlen_func as flash_attn_varlen_func
+    from .api.flash import get_scheduler_metadata as get_scheduler_metadata
+    from .api.merge import merge_attn_states as merge_attn_states
+    from .core.errors import FallbackError as FallbackError
+    from .core.errors import IndexFault as IndexFault
+    from .core.spec import AttentionSpec as AttentionSpec
 
 __version__ = "0.1.0"
 
 _MODULES = {
-    "AttentionSpec": "spec",
-    "FallbackError": "errors",
-    "IndexFault": "errors",
-    "flash_attn_varlen_func": "flash",
-    "get_scheduler_metadata": "flash",
-    "merge_attn_states": "merge",
-    "nvfp4_views": "cache",
-    "plan_attention": "attention",
-    "run_attention": "attention",
-    "workspace_bytes": "attention",
-    "write_kv_cache": "cache",
+    "AttentionSpec": "core.spec",
+    "FallbackError": "core.errors",
+    "IndexFault": "core.errors",
+    "flash_attn_varlen_func": "api.flash",
+    "get_scheduler_metadata": "api.flash",
+    "merge_attn_states": "api.merge",
+    "nvfp4_views": "api.cache",
+    "plan_attention": "api.attention",
+    "run_attention": "api.attention",
+    "workspace_bytes": "api.attention",
+    "write_kv_cache": "api.cache",
 }
 __all__ = list(_MODULES)
 

@@ -179,7 +179,7 @@ def endure(model, prompts, rounds, **options):
     import torch
     from vllm import SamplingParams
 
-    from vllm_plugin.device import device_at
+    from vllm_plugin.runtime.device import device_at
 
     run, draw = Run(), random.Random(0)
     with engine(model, run, **options) as llm:

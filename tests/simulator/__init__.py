@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 from tests.simulator.build import build
-from vllm_plugin.device import Device, compiled_kernels, device_at
+from vllm_plugin.runtime.device import Device, compiled_kernels, device_at
 
 
 class SimulatedDevice(Device):
@@ -40,7 +40,7 @@ def installed(tier, sm_count=4):
     simulated = device(tier, sm_count)
     device_at.cache_clear()
     try:
-        with patch("vllm_plugin.device.Device", return_value=simulated):
+        with patch("vllm_plugin.runtime.device.Device", return_value=simulated):
             device_at(simulated.place)
         yield simulated
     finally:

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shlex
-import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -13,7 +12,7 @@ import pybind11
 
 from vllm_plugin.builder.jobs import job_count
 from vllm_plugin.builder.units import parse_dtypes, translation_units
-from vllm_plugin.config_file import read_decode, read_prefill
+from vllm_plugin.catalog.config_file import read_decode, read_prefill
 
 ROOT = Path(__file__).parents[2]
 WORKDIR = ROOT / "build" / "simulator"
@@ -47,21 +46,20 @@ def _write_if_changed(name, text):
 def _stage():
     """Lays the simulator over csrc/, and returns each source with its optimisation level."""
     model = Path(__file__).parent
-    shutil.copytree(
-        ROOT / "csrc", WORKDIR, dirs_exist_ok=True, ignore=shutil.ignore_patterns("ptx")
-    )
+    csrc = ROOT / "csrc"
+    names = sorted(str(path.relative_to(csrc)) for path in csrc.rglob("*.*"))
+    for name in names:
+        modelled = name.startswith("ptx/")
+        _write_if_changed(name, '#include "ptx.h"\n' if modelled else (csrc / name).read_text())
     for path in [*model.glob("*.h"), *model.glob("*.cpp")]:
-        shutil.copy2(path, WORKDIR)
-    for header in (ROOT / "csrc" / "ptx").iterdir():
-        _write_if_changed(f"ptx/{header.name}", '#include "ptx.h"\n')
+        _write_if_changed(path.name, path.read_text())
 
-    configs = ROOT / "tests" / "configs"
+    configs = Path(os.environ.get("QUIRE_TEST_CONFIGS", ROOT / "tests" / "configs"))
     variants = [*read_prefill(configs / "prefill.conf"), *read_decode(configs / "decode.conf")]
     units = translation_units(variants, parse_dtypes((configs / "dtypes.txt").read_text()), True)
     for unit in units:
         _write_if_changed(f"{unit.name}.cu", unit.text)
-    paths = sorted((ROOT / "csrc").iterdir())
-    sources = {path.name: "-O1" for path in paths if path.suffix in (".cpp", ".cu")}
+    sources = {name: "-O1" for name in names if name.endswith((".cpp", ".cu"))}
     sources |= {f"{unit.name}.cu": "-O1" for unit in units}
     return sources | {path.name: "-O3" for path in sorted(model.glob("*.cpp"))}
 

@@ -5,8 +5,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import config_file, settings
-from ..variants import Variant
+from ..catalog import config_file
+from ..catalog.variants import Variant
+from ..core import settings
 from .architectures import Architecture, target_architectures
 from .errors import BuildError
 from .toolkit import Toolkit, find_toolkit

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 
-from ..variants import QUANTISED_FORMATS, QUERY_DTYPES, PrefillVariant, Variant
+from ..catalog.variants import QUANTISED_FORMATS, QUERY_DTYPES, PrefillVariant, Variant
 
 DEFAULT_DTYPES = "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4"
 

@@ -14,7 +14,7 @@ VARIABLE = "VLLM_ATTENTION_BACKEND"
 VLLM_SERIES = "0.35"
 
 _BACKEND = f"{__name__}.backend.QuireBackend"
-_CPU_PLATFORM = f"{__name__}.cpu.QuireCpuPlatform"
+_CPU_PLATFORM = f"{__name__}.cpu.platform.QuireCpuPlatform"
 
 
 def check_vllm_version() -> None:

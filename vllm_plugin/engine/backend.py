@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec as PageSpec
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ..spec import MAX_HEAD_SIZE, QUERY_DTYPES
+from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES
 from . import NAME
 from .impl import CACHE_DTYPES, QuireImpl
 from .metadata import QuireMetadataBuilder

@@ -5,9 +5,9 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
 from .. import __version__
-from ..device import Device
-from ..errors import FallbackError
-from ..selection import MAX_DECODE_QUERIES, Selection
+from ..catalog.selection import MAX_DECODE_QUERIES, Selection
+from ..core.errors import FallbackError
+from ..runtime.device import Device
 from .impl import quire_layers
 
 logger = init_logger("vllm.quire")  # Only loggers under "vllm" reach vLLM's log.

@@ -11,10 +11,10 @@ from vllm.config.cache import CacheDType
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
 
-from ..attention import Plan, run_attention, workspace_bytes
-from ..cache import nvfp4_views, write_kv_cache
-from ..device import Device
-from ..spec import QUANTISED_DTYPES, AttentionSpec
+from ..api.attention import Plan, run_attention, workspace_bytes
+from ..api.cache import nvfp4_views, write_kv_cache
+from ..core.spec import QUANTISED_DTYPES, AttentionSpec
+from ..runtime.device import Device
 
 CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
     "bfloat16": torch.bfloat16,

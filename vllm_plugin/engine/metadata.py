@@ -18,9 +18,9 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from ..attention import Plan, plan_attention, renew
-from ..device import device_at
-from ..spec import AttentionSpec
+from ..api.attention import Plan, plan_attention, renew
+from ..core.spec import AttentionSpec
+from ..runtime.device import device_at
 from . import coverage
 from .impl import QuireMetadata, quire_layers
 

@@ -1,0 +1,263 @@
+"""From settings to translation units, and real builds of a toy source tree."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from vllm_plugin.builder import architectures, jobs, recipe, toolkit
+from vllm_plugin.builder.architectures import Architecture, target_architectures
+from vllm_plugin.builder.compile import build_module
+from vllm_plugin.builder.errors import BuildError
+from vllm_plugin.builder.recipe import Recipe, recipe_from_environment
+from vllm_plugin.builder.toolkit import find_toolkit
+from vllm_plugin.builder.units import DEFAULT_DTYPES, parse_dtypes, translation_units
+from vllm_plugin.catalog.variants import DecodeVariant, PrefillVariant, all_decode, all_prefill
+
+PREFILL = PrefillVariant(128, True, True, False, False, True, False)
+DECODE = DecodeVariant(8, 96, 16, True, False, True)
+SETTINGS = (
+    "VLLM_CHUNK_PREFILL_CONFIG VLLM_PAGED_DECODE_CONFIG QUIRE_DTYPES QUIRE_STRICT_CONFIG "
+    "QUIRE_WERROR QUIRE_NO_KERNELS MAX_JOBS TORCH_CUDA_ARCH_LIST"
+)
+
+
+@pytest.fixture(autouse=True)
+def plain_machine(monkeypatch):
+    for name in SETTINGS.split():
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(architectures, "visible_gpus", lambda: "")
+
+
+def fake_cuda(folder, release):
+    nvcc = folder / "bin/nvcc"
+    nvcc.parent.mkdir(parents=True)
+    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
+    nvcc.chmod(0o755)
+    return nvcc
+
+
+@pytest.fixture
+def cuda_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(fake_cuda(tmp_path / "cuda", "12.8").parent.parent))
+
+
+def test_dtypes_as_people_type_them():
+    assert parse_dtypes(" FP16, bf16 : NVFP4,\r\nfp16\nbf16,") == ["bf16", "fp16", "bf16:nvfp4"]
+    assert parse_dtypes(" ") == DEFAULT_DTYPES.split(",")
+
+
+@pytest.mark.parametrize("entry", ["fp32", "nvfp4", "bf16:fp8", "bf16:", "bf16:fp16"])
+def test_unknown_dtype_is_named(entry):
+    with pytest.raises(ValueError, match=f"QUIRE_DTYPES has '{entry}'"):
+        parse_dtypes(f"bf16,{entry}")
+
+
+def test_unit_text():
+    hopper, portable = translation_units([PREFILL], ["bf16", "fp16:fp8_e4m3"], hopper=True)
+    assert (hopper.tier, portable.tier) == ("hopper", "portable")
+    assert " ".join(hopper.text.split()) == (
+        '#include "sm90/prefill.cuh" namespace quire { '
+        "using Variant = PrefillVariant<128, true, true, false, false, true, false>; "
+        "static const Registration< sm90::Prefill<Variant, Bf16, Native>, "
+        "sm90::Prefill<Variant, Fp16, E4m3>> registration; } // namespace quire"
+    )
+    assert portable.text == hopper.text.replace("sm90", "sm80")
+
+
+def test_nvfp4_is_left_out_at_head_size_96():
+    (unit,) = translation_units([DECODE], ["bf16", "bf16:nvfp4"], hopper=True)
+    assert "DecodeVariant<8, 96, 16, true, false, true>" in unit.text
+    assert re.findall(r"sm80::Decode<(.*?)>", unit.text) == ["Variant, Bf16, Native"]
+    assert translation_units([DECODE], ["bf16:nvfp4"], hopper=True) == []
+
+
+def test_every_unit_has_a_name_of_its_own():
+    units = translation_units(all_prefill() + all_decode(), ["bf16"], hopper=True)
+    assert len({unit.name for unit in units}) == 2 * len(all_prefill()) + len(all_decode())
+
+
+@pytest.mark.parametrize(
+    ("listed", "gpus", "expected"),
+    [
+        ("", "", "8.0 9.0"),
+        ("", "8.9\n8.9\n", "8.9"),
+        ("", "7.5\n", ""),
+        ("9.0a; 7.5 8.6+ptx,12.0f 8.6", "8.9\n", "8.6+PTX 9.0 12.0"),
+    ],
+)
+def test_architectures(listed, gpus, expected, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    monkeypatch.setattr(architectures, "visible_gpus", lambda: gpus)
+    assert " ".join(map(str, target_architectures())) == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "gib", "max_jobs", "expected"),
+    [(16, 128, "", 16), (16, 9, "", 4), (16, 1, "", 1), (16, 128, " 3 ", 3), (16, 9, "64", 4)],
+)
+def test_jobs_fit_cores_memory_and_max_jobs(cores, gib, max_jobs, expected, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    monkeypatch.setattr(jobs, "available_memory", lambda: gib << 30)
+    monkeypatch.setenv("MAX_JOBS", max_jobs)
+    assert jobs.job_count() == expected
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "many"])
+def test_bad_max_jobs(text, monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", text)
+    with pytest.raises(BuildError, match=f"MAX_JOBS is '{text}'"):
+        jobs.job_count()
+
+
+def test_toolkit_choice(tmp_path, monkeypatch):
+    old, new = fake_cuda(tmp_path / "old", "12.4"), fake_cuda(tmp_path / "new", "13.0")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "old"))
+    with pytest.raises(BuildError, match=r"CUDA 12\.4 .* is too old"):
+        find_toolkit()
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(BuildError, match=r"CUDA_HOME is .* but there is no"):
+        find_toolkit()
+    monkeypatch.setattr(toolkit, "_candidates", lambda: [old, new])
+    assert find_toolkit() == toolkit.Toolkit(new, (13, 0))
+
+
+@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 11), ("8.0 12.0", 0)])
+def test_default_recipe(listed, hopper_units, cuda_home, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    tiers = [unit.tier for unit in recipe_from_environment().units]
+    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 11 + 14)
+
+
+def test_recipe_holds_exactly_the_users_lines(cuda_home, tmp_path, monkeypatch):
+    for variable, variant in [("CHUNK_PREFILL", PREFILL), ("PAGED_DECODE", DECODE)]:
+        (tmp_path / variable).write_text(f"{variant}\n")
+        monkeypatch.setenv(f"VLLM_{variable}_CONFIG", str(tmp_path / variable))
+    monkeypatch.setenv("QUIRE_DTYPES", "fp16")
+    assert recipe_from_environment().units == translation_units([PREFILL, DECODE], ["fp16"], True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("VLLM_CHUNK_PREFILL_CONFIG", "absent.conf"),
+        ("VLLM_PAGED_DECODE_CONFIG", "/absent/paged_decode_full.conf"),
+        ("TORCH_CUDA_ARCH_LIST", "Hopper"),
+        ("QUIRE_WERROR", "maybe"),
+    ],
+)
+def test_bad_setting_is_named(name, text, cuda_home, monkeypatch):
+    monkeypatch.setenv(name, text)
+    with pytest.raises((BuildError, ValueError), match=f"{name} (is|has) '{text}'"):
+        recipe_from_environment()
+
+
+def test_fallback_only_says_why(cuda_home, monkeypatch, caplog):
+    monkeypatch.setattr(recipe, "find_toolkit", lambda: None)
+    assert recipe_from_environment() is None
+    monkeypatch.setenv("QUIRE_NO_KERNELS", "1")
+    assert recipe_from_environment() is None
+    assert "no nvcc" in caplog.messages[0] and "QUIRE_NO_KERNELS" in caplog.messages[1]
+
+
+TOY_KERNEL = """
+#pragma once
+#include "common.cuh"
+namespace quire::{tier} {{
+template <class V, class Q, class K> struct Prefill {{
+  static const void* entry() {{ return reinterpret_cast<const void*>(kernel<Prefill>); }}
+}};
+}}
+"""
+TOY = {
+    "sm80/prefill.cuh": TOY_KERNEL.format(tier="sm80"),
+    "sm90/prefill.cuh": TOY_KERNEL.format(tier="sm90")
+    + "#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)\n#error not 90a\n#endif\n",
+    "common.cuh": """
+#pragma once
+extern int registered;
+namespace quire {
+struct Bf16; struct Native;
+template <int, bool...> struct PrefillVariant;
+template <class> __global__ void kernel() {}
+template <class... K> struct Registration {
+  Registration() { ((registered += K::entry() != nullptr), ...); }
+};
+}
+""",
+    "bindings.cpp": """
+#include <cuda_runtime_api.h>
+int registered;
+extern "C" __attribute__((visibility("default"))) int count() { return registered; }
+""",
+}
+SPILLING = """
+__global__ void __maxnreg__(24) spill(volatile float* data) {
+  float kept[64];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) kept[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) data[i] = kept[63 - i];
+}
+"""
+
+
+@pytest.fixture
+def toy(tmp_path):
+    """A source tree in a folder whose name means something to both the shell and ninja."""
+    found = find_toolkit()
+    if found is None:
+        pytest.skip("needs nvcc")
+    root = tmp_path / "it's a $HOME: folder"
+    for name, text in TOY.items():
+        (root / "csrc" / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / "csrc" / name).write_text(text)
+    units = translation_units([PREFILL], ["bf16"], hopper=True)
+    return root, Recipe(found, [Architecture(80), Architecture(90)], units, werror=True)
+
+
+def build(root, toy_recipe, capfd):
+    """The sources that were compiled, and all that was printed."""
+    build_module(toy_recipe, root / "csrc", root / "build", root / "toy.so")
+    output = capfd.readouterr().out
+    return re.findall(r"^\[\d+/\d+, .*\] \w+/(\S+)", output, re.MULTILINE), output
+
+
+def registered(root, copy):
+    return ctypes.CDLL(str(shutil.copy(root / "toy.so", root / copy))).count()
+
+
+def test_build_is_incremental_and_self_contained(toy, capfd):
+    root, both = toy
+    hopper, portable = both.units
+    assert len(build(root, both, capfd)[0]) == 3
+    assert registered(root, "first.so") == 2
+    dynamic = subprocess.check_output(["readelf", "-d", "--dyn-syms", root / "toy.so"], text=True)
+    assert "cuda" not in dynamic and "registered" not in dynamic
+
+    assert build(root, both, capfd)[0] == []
+    (root / "csrc/sm90/prefill.cuh").touch()
+    assert build(root, both, capfd)[0] == [f"{hopper.name}.cu"]
+    assert build(root, replace(both, units=[portable]), capfd)[0] == []
+    assert registered(root, "second.so") == 1
+
+
+def test_spills_are_reported_and_errors_stop_the_build(toy, capfd):
+    root, strict = toy
+    strict = replace(strict, units=[], architectures=[Architecture(80)])
+    (root / "csrc/spill.cu").write_text(SPILLING)
+    with pytest.raises(BuildError):
+        build(root, strict, capfd)
+    assert "spilled" in capfd.readouterr().out
+    assert not (root / "toy.so").exists()
+
+    lenient = replace(strict, werror=False)
+    assert "spilled" in build(root, lenient, capfd)[1]
+    (root / "csrc/spill.cu").write_text("int broken = undeclared_name;")
+    with pytest.raises(BuildError, match="failed to compile"):
+        build(root, lenient, capfd)
+    assert "undeclared_name" in capfd.readouterr().out

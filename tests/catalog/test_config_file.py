@@ -1,0 +1,198 @@
+"""The config parser and the presets."""
+
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from vllm_plugin.catalog import config_file
+from vllm_plugin.catalog.config_file import PRESETS, ConfigError, parse, read_decode, read_prefill
+from vllm_plugin.catalog.selection import needed_decode, needed_prefill
+from vllm_plugin.catalog.variants import DecodeVariant, PrefillVariant, all_decode, all_prefill
+from vllm_plugin.core.spec import MAX_HEAD_SIZE, AttentionSpec
+
+LINE = "128,true,true,false,false,false,true"
+VARIANT = PrefillVariant(128, True, True, False, False, False, True)
+
+
+@pytest.fixture(autouse=True)
+def lenient(monkeypatch):
+    monkeypatch.delenv("QUIRE_STRICT_CONFIG", raising=False)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        path = tmp_path / "kernels.conf"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("read", "line", "cause"),
+    [
+        (read_prefill, "128", "1 field, but a line has 7"),
+        (read_prefill, "128,true,true,false,false,false", "6 fields"),
+        (read_prefill, "64,true,true,false,false,false,true,extra", "8 fields"),
+        (read_prefill, "128,true,true,false,false,false,", "bad boolean '' for b16"),
+        (read_prefill, "128,true,,false,false,false,true", "bad boolean '' for causal"),
+        (read_prefill, "192,false,true,false,false,false,true", "b16 needs paged"),
+        (read_prefill, "80,true,true,false,false,false,true", "bad size '80' for headsize"),
+        (read_prefill, "64>;//,true,true,false,false,false,true", "bad size '64>;//'"),
+        (read_decode, LINE, "7 fields, but a line has 6"),
+        (read_decode, "4,128,16,true,false,false", "bad size '4' for qgroup"),
+        (read_decode, "8,128,48,true,false,false", "bad size '48' for pagesize"),
+        (read_decode, "32,256,16,true,false,false", "qgroup of at most 16"),
+    ],
+)
+def test_malformed_line_is_skipped_with_file_line_and_cause(
+    read, line, cause, saved, caplog, monkeypatch
+):
+    good = LINE if read is read_prefill else "8,64,16,true,false,false"
+    path = saved(f"# comment\n\n{line}\n{good}\n")
+    assert [str(variant) for variant in read(path)] == [good]
+    (warning,) = caplog.messages
+    assert f"{path}:3:" in warning and cause in warning
+
+    monkeypatch.setenv("QUIRE_STRICT_CONFIG", "1")
+    with pytest.raises(ConfigError) as error:
+        read(path)
+    assert f"{path}:3:" in str(error.value) and cause in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LINE,
+        f"\ufeff{LINE}\r\n\r\n",
+        f"# old Mac\r{LINE}\r",
+        " 128 , TRUE,True,\tfalse,false,False , true  # Llama\n",
+        f"# 注释 \u2028 still a comment \x0c \x85 🙂\n{LINE}\n",
+        f"{LINE}\n{LINE.upper()}\n",
+    ],
+)
+def test_files_as_people_save_them(text, saved, caplog):
+    assert read_prefill(saved(text)) == [VARIANT]
+    assert not caplog.messages
+
+
+def test_unreadable_files_are_errors(saved, tmp_path):
+    with pytest.raises(ConfigError, match="not UTF-8"):
+        read_prefill(saved(LINE.encode("utf-16")))
+    with pytest.raises(ConfigError, match=r"absent\.conf: No such file"):
+        read_decode(tmp_path / "absent.conf")
+
+
+def test_a_bare_name_may_be_a_preset_but_the_users_file_wins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "chunk_prefill_full.conf"
+    assert config_file.locate(name) == PRESETS / name
+    assert not config_file.locate(f"elsewhere/{name}").exists()
+    (tmp_path / name).write_text(LINE)
+    assert read_prefill(config_file.locate(name)) == [VARIANT]
+
+
+def test_all_is_exactly_what_the_dispatcher_can_reach():
+    prefill, decode = set(), set()
+    flag = (False, True)
+    for size, block_size, causal, window, sinks, lse, group in product(
+        range(8, MAX_HEAD_SIZE + 1, 24),
+        (None, 16, 32, 48, 64, 512),
+        flag,
+        ((-1, -1), (7, -1), (-1, 0), (-1, 3)),
+        flag,
+        flag,
+        (1, 12, 71),
+    ):
+        spec = AttentionSpec(
+            num_heads=group,
+            num_kv_heads=1,
+            head_size=size,
+            head_size_v=size,
+            dtype=torch.bfloat16,
+            kv_dtype=torch.bfloat16,
+            block_size=block_size,
+            causal=causal,
+            window=window,
+            sinks=sinks,
+            lse=lse,
+        )
+        prefill.add(needed_prefill(spec))
+        if block_size:
+            decode.update(needed_decode(spec, queries) for queries in (1, 4, 17))
+    assert read_prefill(PRESETS / "chunk_prefill_full.conf") == sorted(prefill)
+    assert read_decode(PRESETS / "paged_decode_full.conf") == sorted(decode)
+
+
+def test_default_presets_cover_the_same_head_and_page_sizes(monkeypatch):
+    monkeypatch.setenv("QUIRE_STRICT_CONFIG", "1")
+    prefill = read_prefill(PRESETS / "chunk_prefill_default.conf")
+    decode = read_decode(PRESETS / "paged_decode_default.conf")
+    sizes = set(product((64, 128, 256), (16, 64)))
+    assert {(v.headsize, 16 if v.b16 else 64) for v in prefill if v.paged} == sizes
+    assert {(v.headsize, v.pagesize) for v in decode} == sizes
+
+
+def test_parser_and_builder_import_without_torch():
+    code = (
+        "import sys, vllm_plugin.builder.recipe, vllm_plugin.builder.compile;"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=PRESETS.parent).returncode == 0
+
+
+fuzz = settings(
+    max_examples=200,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+one_line = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=20)
+spaces = st.text(" \t", max_size=2)
+KINDS = [(PrefillVariant, all_prefill()), (DecodeVariant, all_decode())]
+
+
+@pytest.mark.parametrize(("kind", "every"), KINDS, ids=["prefill", "decode"])
+@seed(1)
+@fuzz
+@given(data=st.data())
+def test_any_spelling_gives_the_same_variants(kind, every, saved, data):
+    variants = data.draw(st.lists(st.sampled_from(every), max_size=4))
+    text = data.draw(st.sampled_from(["", "\ufeff"]))
+    for variant in variants:
+        case = data.draw(st.sampled_from([str.lower, str.upper, str.title]))
+        text += f"{data.draw(spaces)},{data.draw(spaces)}".join(case(str(variant)).split(","))
+        text += data.draw(spaces | one_line.map("#{}".format))
+        text += data.draw(st.sampled_from(["\n", "\r\n", "\n\n"]))
+    assert parse(kind, saved(text)) == config_file.Config(sorted(set(variants)), [])
+
+
+words = st.sampled_from(["true", "false", "8", "32", "64", "256", "", "-64", "1", "６４"])  # noqa: RUF001
+
+
+@pytest.mark.parametrize(("kind", "every"), KINDS, ids=["prefill", "decode"])
+@seed(2)
+@fuzz
+@given(data=st.data())
+def test_a_damaged_line_is_a_reachable_variant_or_a_mistake(kind, every, saved, data):
+    lines = []
+    for variant in data.draw(st.lists(st.sampled_from(every), max_size=4)):
+        fields = str(variant).split(",")
+        at = data.draw(st.integers(1, len(fields)))
+        junk = words | one_line.filter(lambda text: "#" not in text)
+        fields[at : at + 1] = data.draw(st.lists(junk, max_size=2))
+        lines.append(",".join(fields))
+    config = parse(kind, saved("\n".join(lines)))
+
+    valid = {str(variant): variant for variant in every}
+    plain = [",".join(word.strip().lower() for word in line.split(",")) for line in lines]
+    assert config.variants == sorted({valid[line] for line in plain if line in valid})
+    assert [m.line for m in config.mistakes] == [
+        number for number, line in enumerate(plain, 1) if line not in valid
+    ]

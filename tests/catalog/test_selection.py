@@ -1,0 +1,149 @@
+"""Which compiled kernels serve a layer."""
+
+import re
+from itertools import product
+
+import pytest
+import torch
+
+from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_prefill
+from vllm_plugin.catalog.selection import Kernel, needed_decode, needed_prefill, select
+from vllm_plugin.catalog.variants import PrefillVariant, all_decode, all_prefill
+from vllm_plugin.core.spec import AttentionSpec
+
+BY_LINE = {str(variant): variant for variant in all_prefill() + all_decode()}
+
+
+def layer(head_size=128, group=4, **changes):
+    fields = dict(
+        num_heads=2 * group,
+        num_kv_heads=2,
+        head_size=head_size,
+        head_size_v=head_size,
+        dtype=torch.bfloat16,
+        kv_dtype=torch.bfloat16,
+        block_size=64,
+    )
+    return AttentionSpec(**fields | changes)
+
+
+def build(variants, dtypes="bf16"):
+    pairs = [
+        (tier, variant)
+        for variant in variants
+        for tier in (
+            ("portable", "hopper") if isinstance(variant, PrefillVariant) else ("portable",)
+        )
+    ]
+    return [Kernel(index, tier, variant, dtypes) for index, (tier, variant) in enumerate(pairs)]
+
+
+def of_lines(*lines):
+    return build(BY_LINE[line] for line in lines)
+
+
+DEFAULT = build(
+    read_prefill(PRESETS / "chunk_prefill_default.conf")
+    + read_decode(PRESETS / "paged_decode_default.conf")
+)
+FULL = build(all_prefill() + all_decode())
+
+
+@pytest.mark.parametrize(
+    ("spec", "line"),
+    [
+        (layer(), "128,true,true,false,false,false,false"),
+        (layer(block_size=16), "128,true,true,false,false,false,true"),
+        (layer(block_size=48), "128,true,true,false,false,false,false"),
+        (layer(80, block_size=None, causal=False), "96,false,false,false,false,false,false"),
+        (layer(192, head_size_v=128, lse=True), "192,true,true,false,false,true,false"),
+        (layer(64, window=(127, 0), sinks=True), "64,true,true,true,true,false,false"),
+        (layer(causal=False, window=(-1, 0)), "128,true,true,false,false,false,false"),
+        (layer(causal=False, window=(-1, 5)), "128,true,false,true,false,false,false"),
+        (layer(window=(-1, 5)), "128,true,true,false,false,false,false"),
+    ],
+)
+def test_needed_prefill(spec, line):
+    assert str(needed_prefill(spec)) == line
+
+
+@pytest.mark.parametrize(
+    ("spec", "queries", "sizes"),
+    [
+        (layer(), 1, (8, 128, 64)),
+        (layer(), 4, (16, 128, 64)),
+        (layer(), 16, (8, 128, 64)),
+        (layer(), 4096, (8, 128, 64)),
+        (layer(64, group=71, block_size=528), 1, (32, 64, 16)),
+        (layer(512, group=16, block_size=96), 1, (8, 512, 32)),
+    ],
+)
+def test_needed_decode(spec, queries, sizes):
+    need = needed_decode(spec, queries)
+    assert (need.qgroup, need.headsize, need.pagesize) == sizes
+
+
+def test_default_preset_serves_common_layers():
+    for size, group, block_size, window, extras, queries in product(
+        (64, 80, 96, 128, 192, 256),
+        (1, 7, 16, 71),
+        (16, 32, 64, 528),
+        ((-1, -1), (127, 0)),
+        (False, True),
+        (1, 5, 2048),
+    ):
+        spec = layer(size, group, block_size=block_size, window=window, sinks=extras, lse=extras)
+        chosen = select(DEFAULT, spec, queries)
+        assert not chosen.gap and chosen.decode, spec
+        assert chosen.decode.variant.headsize == min(s for s in (64, 128, 256) if s >= size)
+        assert chosen.decode.variant.pagesize == (64 if block_size == 64 else 16)
+        if queries == 2048:
+            assert chosen.prefill.variant.b16 == (block_size == 16)
+
+
+@pytest.mark.parametrize("spec", [layer(), layer(96, 12, block_size=32, window=(9, 0), lse=True)])
+def test_the_exact_variant_wins_over_those_that_cover_it(spec):
+    chosen = select(FULL, spec, 100)
+    assert chosen.prefill.variant == needed_prefill(spec)
+    assert chosen.decode.variant == needed_decode(spec)
+
+
+def test_hopper_wins_where_it_is_offered():
+    assert select(DEFAULT, layer(), 100).prefill.tier == "hopper"
+    portable = [kernel for kernel in DEFAULT if kernel.tier == "portable"]
+    assert select(portable, layer(), 100).prefill.tier == "portable"
+
+
+def test_prefill_is_launched_only_when_a_request_may_outgrow_the_decode_tile():
+    assert select(DEFAULT, layer(group=4), 8).prefill is None
+    assert select(DEFAULT, layer(group=4), 9).prefill is not None
+    assert select(DEFAULT, layer(group=71), 1).prefill is None
+    assert select(DEFAULT, layer(block_size=None), 1).decode is None
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        layer(192),
+        layer(causal=False),
+        layer(window=(3, 0)),
+        layer(sinks=True),
+        layer(block_size=16),
+        layer(block_size=None),
+    ],
+)
+def test_a_gap_names_the_line_that_closes_it(spec, queries):
+    lines = ("128,true,true,false,false,false,false", "8,128,64,true,false,false")
+    chosen = select(of_lines(*lines), spec, queries)
+    assert chosen.prefill is None and chosen.decode is None
+    line, variable = re.search(r"add the line (\S+) to (\w+)", chosen.gap).groups()
+    assert ("PREFILL" in variable) == isinstance(BY_LINE[line], PrefillVariant)
+    assert not select(of_lines(*lines, line), spec, queries).gap
+
+
+def test_dtypes_must_match():
+    spec = layer(kv_dtype=torch.float8_e5m2)
+    assert "add bf16:fp8_e5m2 to QUIRE_DTYPES" in select(DEFAULT, spec, 1).gap
+    assert not select(build(all_decode(), "bf16:fp8_e5m2"), spec, 1).gap
+    assert "float32" in select(DEFAULT, layer(dtype=torch.float32, kv_dtype=torch.float32), 1).gap

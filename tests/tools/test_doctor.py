@@ -1,0 +1,96 @@
+"""`quire doctor`."""
+
+import json
+from importlib import metadata
+
+import pytest
+import torch
+
+from vllm_plugin import engine
+from vllm_plugin.tools import findings, main, self_test
+
+
+@pytest.fixture
+def doctor(monkeypatch, capsys):
+    for name in ("VLLM_PLUGINS", "QUIRE_TIER", "QUIRE_NO_FALLBACK"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "quire")
+
+    def run():
+        status = main(["doctor", "--json"])
+        report = json.loads(capsys.readouterr().out)
+        problems = {
+            name: f"{check['detail']} -> {check['remedy']}"
+            for name, check in report["checks"].items()
+            if check["status"] == "problem" and check["remedy"]
+        }
+        assert status == bool(problems) != report["healthy"]
+        return problems
+
+    return run
+
+
+def test_healthy_installation(doctor, capsys):
+    assert doctor() == {}
+    assert main(["doctor"]) == 0
+    assert "selected by VLLM_ATTENTION_BACKEND" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "check", "remedy"),
+    [("VLLM_PLUGINS", "other", "plugin", "add quire"), ("QUIRE_TIER", "best", "settings", "unset")],
+)
+def test_bad_environment(name, text, check, remedy, doctor, monkeypatch):
+    monkeypatch.setenv(name, text)
+    problem = doctor()[check]
+    assert name in problem and remedy in problem
+
+
+def test_other_vllm(doctor, monkeypatch):
+    for module in (engine, metadata):
+        monkeypatch.setattr(module, "version", lambda _: "0.36.1")
+    assert doctor() == {"vLLM": "0.36.1, not 0.35.x -> pip install 'vllm==0.35.*'"}
+
+
+def test_gpu_that_torch_cannot_use(doctor, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(findings, "visible_gpus", lambda: "9.0\n")
+    assert "driver" in doctor()["GPU"]
+
+
+def test_gpu_without_kernels_gets_a_build_command(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
+    monkeypatch.setattr(findings, "extension", lambda: None)
+    finding = findings.kernels()
+    assert finding.status == "problem" and "TORCH_CUDA_ARCH_LIST=8.9 " in finding.remedy
+
+
+def test_module_that_does_not_load(doctor, monkeypatch):
+    def extension():
+        raise ImportError("undefined symbol")
+
+    monkeypatch.setattr(findings, "extension", extension)
+    assert "undefined symbol" in doctor()["kernels"]
+
+
+@pytest.mark.parametrize("factor", [1.05, float("nan")])
+def test_one_wrong_row_fails_the_self_test(factor, doctor, monkeypatch):
+    attend = self_test._attend
+
+    def spoiled(*arguments):
+        out = attend(*arguments)
+        out[-1, -1] *= factor
+        return out
+
+    monkeypatch.setattr(self_test, "_attend", spoiled)
+    assert "relative error" in doctor()["self-test"]
+
+
+def test_self_test_passes_on_every_tier(tier):
+    cases = self_test.cases(tier.device)
+    assert len(cases) >= 2
+    for spec, queries in cases:
+        with tier.serving():
+            assert self_test.worst_error(tier.device, spec, queries) < self_test.TOLERANCE

@@ -1,0 +1,187 @@
+"""Plan once per step, then run once per layer."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..catalog.selection import MAX_DECODE_QUERIES
+from ..core import checks
+from ..core.call import Batch, Call
+from ..core.formats import FP8_DTYPES
+from ..core.spec import MAX_REQUESTS, QUANTISED_DTYPES, AttentionSpec
+from ..runtime import fallback, validation
+from ..runtime.device import Device, device_at
+from ..runtime.launch import Launcher, launcher_for
+
+
+@dataclass(slots=True)
+class Plan:
+    """How one step's work is dealt out. Opaque; use it on one stream at a time."""
+
+    spec: AttentionSpec
+    batch: Batch
+    device: Device
+    launcher: Launcher
+    schedule: Tensor | None = None  # Written by the plan kernel; None under the fallback.
+    partials: Tensor | None = None
+    params: Any = None  # Of the plan kernel.
+
+    @property
+    def launches(self) -> bool:
+        return not self.launcher.gap and self.batch.size > 0
+
+
+def workspace_bytes(spec: AttentionSpec, max_requests: int, device: torch.device) -> int:
+    """The size of a workspace that fits any step of up to `max_requests` requests."""
+    checks.check_count("max_requests", max_requests, MAX_REQUESTS)
+    target = device_at(torch.empty(0, device=device).device)
+    launchers = (launcher_for(target, spec, n, 0) for n in range(1, MAX_DECODE_QUERIES + 2))
+    return max(each.partial_bytes + each.schedule_bytes(max_requests) for each in launchers)
+
+
+def plan_attention(
+    spec: AttentionSpec,
+    cu_seqlens_q: Tensor,
+    max_seqlen_q: int,
+    *,
+    seqused_k: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    num_splits: int = 0,
+    sm_margin: int = 0,
+    workspace: Tensor | None = None,
+) -> Plan:
+    """Plan a step on the device, without waiting for it.
+
+    A CUDA graph that captured `run_attention` follows any later plan made in the same
+    `workspace` (uint8, of `workspace_bytes`) with the same spec, `max_seqlen_q` and
+    `sm_margin`, and no more requests.
+    """
+    batch = Batch(
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        seqused_k=seqused_k,
+        cu_seqlens_k=cu_seqlens_k,
+    )
+    checks.check_count("num_splits", num_splits)
+    plan = prepare(spec, batch, sm_margin)
+    launcher = plan.launcher
+    if not plan.launches:
+        return plan
+    size = launcher.partial_bytes + launcher.schedule_bytes(batch.size)
+    if workspace is None:
+        workspace = torch.empty(size, dtype=torch.uint8, device=cu_seqlens_q.device)
+    else:
+        checks.check_workspace(workspace, size, cu_seqlens_q.device)
+    plan.partials, plan.schedule = workspace, workspace[launcher.partial_bytes :]
+    plan.params = launcher.describe_step(batch, num_splits, plan.schedule)
+    launcher.plan(plan.params)
+    return plan
+
+
+def renew(plan: Plan) -> None:
+    """Plan again from the same tensors, which hold other lengths now and need no more checks."""
+    plan.device.raise_fault()
+    if plan.launches:
+        plan.launcher.plan(plan.params)
+
+
+def prepare(spec: AttentionSpec, batch: Batch, sm_margin: int) -> Plan:
+    """Check a step and choose its kernels. The schedule is still to be made."""
+    checks.check_batch(spec, batch)
+    checks.check_count("sm_margin", sm_margin)
+    device = device_at(batch.cu_seqlens_q.device)
+    device.raise_fault()
+    return Plan(spec, batch, device, launcher_for(device, spec, batch.max_seqlen_q, sm_margin))
+
+
+def run_attention(
+    plan: Plan,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    block_scales: tuple[Tensor, Tensor] | None = None,
+    validate: bool | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Attend for one layer. Returns the output, and the LSE if the plan's spec asks for it."""
+    spec, batch, device = plan.spec, plan.batch, plan.device
+    device.raise_fault()
+    checks.check_rank("q", q, "tokens", "heads", "head size")
+    tokens, quantised_q = q.shape[0], q.dtype in FP8_DTYPES
+    if quantised_q:
+        q = q.to(spec.dtype)  # Exact.
+    if out is None:
+        out = q.new_empty((tokens, spec.num_heads, spec.head_size_v))
+    call = Call(
+        q=q,
+        k=k,
+        v=v,
+        out=out,
+        lse=q.new_empty((spec.num_heads, tokens), dtype=torch.float32) if spec.lse else None,
+        block_table=block_table,
+        block_scales=checks.scale_bytes(block_scales),
+        softmax_scale=spec.head_size**-0.5 if softmax_scale is None else softmax_scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
+    layout = [batch.size, quantised_q, *call.layout()]
+    params = plan.launcher.recall(layout)
+    if params is None:
+        checks.check_call(spec, batch, call)
+    # vLLM passes a layer's scales whatever its cache holds.
+    if not quantised_q:
+        call.q_descale = None
+    if spec.kv_dtype not in QUANTISED_DTYPES:
+        call.k_descale = call.v_descale = None
+
+    if validation.wanted(validate, device):
+        _validate(plan, call)
+    if plan.launcher.gap:
+        device.allow_fallback(plan.launcher.gap)
+        fallback.attend(spec, batch, call, validation.read_requests(spec, batch, call))
+    elif tokens and batch.size and k.shape[0] and (block_table is None or block_table.shape[1]):
+        assert plan.schedule is not None and plan.partials is not None
+        if params is None:
+            checks.check_call_alignment(call)
+            params = plan.launcher.describe(call, batch.size, layout)
+        plan.launcher.run(params, call, plan.schedule, plan.partials)
+    else:
+        _attend_to_nothing(plan, call)
+    return out, call.lse
+
+
+def _validate(plan: Plan, call: Call) -> None:
+    try:
+        validation.check_block_scales(validation.read_requests(plan.spec, plan.batch, call), call)
+    finally:
+        # The plan kernel has run by now. If it met the same fault, report that only once.
+        plan.device.raise_fault()
+
+
+def _attend_to_nothing(plan: Plan, call: Call) -> None:
+    """Answer a call with an empty tensor, which has no address to give a kernel."""
+    if plan.batch.size and not plan.device.capturing():
+        _validate(plan, call)  # No guard will see the lengths.
+    call.out.zero_()
+    if call.lse is not None:
+        call.lse.fill_(-math.inf)
+        if call.sinks is not None:
+            rows = torch.arange(call.q.shape[0], device=call.q.device)
+            real = rows < plan.batch.cu_seqlens_q[-1]
+            call.lse.copy_(torch.where(real, call.sinks[:, None], call.lse))

@@ -1,0 +1,268 @@
+"""The two functions of `vllm.vllm_flash_attn`, with the same arguments and meaning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core import checks
+from ..core.call import Batch
+from ..core.formats import FP8_DTYPES
+from ..core.spec import MAX_LENGTH, QUERY_DTYPES, AttentionSpec
+from .attention import Plan, prepare, run_attention
+
+
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    """What a schedule was made from. It rides on the tensor, whose contents the host can't read."""
+
+    plan: Plan  # Keeps the lengths alive, so that their addresses identify them.
+    num_splits: int
+    sm_margin: int
+
+
+def _identity(plan: Plan, num_splits: int) -> tuple[object, ...]:
+    batch = plan.batch
+    lengths = None if batch.seqused_k is None else batch.seqused_k.data_ptr()
+    addresses = (batch.cu_seqlens_q.data_ptr(), lengths)
+    return plan.launcher.signature, batch.size, batch.max_seqlen_q, num_splits, addresses
+
+
+def _make_schedule(plan: Plan, num_splits: int) -> Tensor:
+    words = -(-plan.launcher.schedule_bytes(plan.batch.size) // 4)
+    schedule = torch.empty(words, dtype=torch.int32, device=plan.device.place)
+    if plan.launches:
+        plan.launcher.plan(plan.launcher.describe_step(plan.batch, num_splits, schedule))
+    return schedule
+
+
+def _refuse(**unsupported: bool) -> None:
+    for name, given in unsupported.items():
+        if given:
+            raise NotImplementedError(f"Quire does not support {name}; leave it at its default")
+
+
+def _window(window_size: Sequence[int] | None) -> tuple[int, int]:
+    if window_size is None:
+        return -1, -1
+    if len(window_size) != 2:
+        raise ValueError(f"window_size is {window_size}; it must be (left, right)")
+    return window_size[0], window_size[1]
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """Plan a step once, for `flash_attn_varlen_func` to reuse in every layer.
+
+    A call that the result does not fit plans for itself. Make it again whenever lengths change.
+    """
+    _refuse(
+        cu_seqlens_k_new=cu_seqlens_k_new is not None,
+        cache_leftpad=cache_leftpad is not None,
+        max_seqlen_k_new=max_seqlen_k_new != 0,
+        pack_gqa=pack_gqa is not None,
+    )
+    if torch.compiler.is_compiling():
+        return cache_seqlens.new_empty(0)
+    checks.check_count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
+    checks.check_count("num_splits", num_splits)
+    checks.check_rank("cache_seqlens", cache_seqlens, "requests")
+    place = cache_seqlens.device
+    checks.check_tensor("cache_seqlens", cache_seqlens, (batch_size,), torch.int32, place)
+    if cu_seqlens_q is None:
+        cu_seqlens_q = torch.arange(batch_size + 1, dtype=torch.int32, device=place) * max_seqlen_q
+    checks.check_tensor("cu_seqlens_q", cu_seqlens_q, (batch_size + 1,), torch.int32, place)
+    spec = AttentionSpec(
+        num_heads=num_heads_q,
+        num_kv_heads=num_heads_kv,
+        head_size=headdim,
+        head_size_v=headdim if headdim_v is None else headdim_v,
+        dtype=qkv_dtype if qkv_dtype.itemsize > 1 else torch.bfloat16,
+        kv_dtype=qkv_dtype,
+        block_size=page_size,
+        causal=causal,
+        window=_window(window_size),
+    )
+    paged = page_size is not None
+    batch = Batch(
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        seqused_k=cache_seqlens if paged else None,
+        cu_seqlens_k=None if paged else _offsets(cache_seqlens),
+    )
+    plan = prepare(spec, batch, sm_margin)
+    # Without pages a schedule needs the call's own cu_seqlens_k, so only the margin is kept.
+    schedule = _make_schedule(plan, num_splits) if paged else cache_seqlens.new_empty(0)
+    vars(schedule)["quire_origin"] = _Origin(plan, num_splits, sm_margin)
+    return schedule
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def _plan(spec: AttentionSpec, batch: Batch, num_splits: int, metadata: Tensor | None) -> Plan:
+    checks.check_count("num_splits", num_splits)
+    if metadata is not None:
+        checks.check_rank("scheduler_metadata", metadata, "words")
+    origin: _Origin | None = getattr(metadata, "quire_origin", None)
+    plan = prepare(spec, batch, origin.sm_margin if origin else 0)
+    if plan.launches:
+        fits = (
+            origin is not None
+            and origin.plan.launches
+            and batch.seqused_k is not None
+            and _identity(origin.plan, origin.num_splits) == _identity(plan, num_splits)
+        )
+        plan.schedule = metadata if fits else _make_schedule(plan, num_splits)
+        size = plan.launcher.partial_bytes
+        plan.partials = torch.empty(size, dtype=torch.uint8, device=plan.device.place)
+    return plan
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    max_seqlen_q: int,
+    cu_seqlens_q: Tensor,
+    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    q_v: Tensor | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    out: Tensor | None = None,
+    scheduler_metadata: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
+    output_scale: Tensor | None = None,
+    fa_version: int = 2,
+    s_aux: Tensor | None = None,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
+    mask_mod: object = None,
+    block_sparse_tensors: object = None,
+    aux_tensors: object = None,
+    aux_tensor_leading_dims: object = None,
+    dynamic_causal: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
+    *,
+    block_scales: tuple[Tensor, Tensor] | None = None,
+    validate: bool | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over a batch of requests. Returns the output, and the LSE if it is asked for.
+
+    Every feature is there under each `fa_version`, and results are always deterministic.
+    `block_scales` (NVFP4) and `validate` are Quire's own arguments.
+    """
+    _refuse(
+        q_v=q_v is not None,
+        dropout_p=dropout_p != 0,
+        return_attn_probs=return_attn_probs,
+        output_scale=output_scale is not None,
+        cp_world_size=cp_world_size != 1,
+        cp_rank=cp_rank != 0,
+        cp_tot_seqused_k=cp_tot_seqused_k is not None,
+        mask_mod=mask_mod is not None,
+        block_sparse_tensors=block_sparse_tensors is not None,
+        aux_tensors=aux_tensors is not None,
+        aux_tensor_leading_dims=aux_tensor_leading_dims is not None,
+        dynamic_causal=dynamic_causal is not None,
+        gather_kv_indices=gather_kv_indices is not None,
+        gather_kv_valid_length=gather_kv_valid_length is not None,
+    )
+    if fa_version not in (2, 3, 4):
+        raise ValueError(f"fa_version is {fa_version}; it must be 2, 3 or 4")
+    checks.check_rank("q", q, "tokens", "heads", "head size")
+    dtype, window = q.dtype, _window(window_size)
+    if dtype in FP8_DTYPES:
+        unquantised = [t.dtype for t in (out, k) if t is not None and t.dtype.itemsize > 1]
+        dtype = unquantised[0] if unquantised else torch.bfloat16
+    elif dtype not in QUERY_DTYPES:
+        raise ValueError(f"q is {dtype}; allowed are {QUERY_DTYPES + FP8_DTYPES}")
+
+    if torch.compiler.is_compiling():
+        from . import ops
+
+        if out is None:
+            size = v.shape[-1] * (2 if v.dtype == torch.uint8 else 1)
+            out = q.new_empty((q.shape[0], q.shape[1], size), dtype=dtype)
+        lse = ops.attention(
+            *(q, k, v, out, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k, seqused_k),
+            *(block_table, softmax_scale, causal, window, softcap, alibi_slopes, s_aux),
+            *(q_descale, k_descale, v_descale, *(block_scales or (None, None))),
+            *(return_softmax_lse, num_splits, validate),
+        )
+        return (out, lse) if return_softmax_lse else out
+
+    checks.check_count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
+    spec = checks.spec_of(
+        ("k", "v"),
+        k,
+        v,
+        paged=block_table is not None,
+        num_heads=q.shape[1],
+        dtype=dtype,
+        causal=causal,
+        window=window,
+        sinks=s_aux is not None,
+        lse=return_softmax_lse,
+    )
+    batch = Batch(
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        seqused_k=seqused_k,
+        cu_seqlens_k=cu_seqlens_k,
+    )
+    out, lse = run_attention(
+        _plan(spec, batch, num_splits, scheduler_metadata),
+        q,
+        k,
+        v,
+        block_table=block_table,
+        out=out,
+        softmax_scale=softmax_scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=s_aux,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        block_scales=block_scales,
+        validate=validate,
+    )
+    return out if lse is None else (out, lse)

@@ -1,0 +1,129 @@
+"""Which compiled kernels serve a layer. Lookup only: nothing here touches a GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
+from .variants import (
+    HEAD_SIZES,
+    PAGE_SIZES,
+    DecodeVariant,
+    PrefillVariant,
+    Variant,
+    qgroups_for,
+)
+
+MAX_DECODE_QUERIES = 16
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One entry of the built module's list."""
+
+    index: int
+    tier: str  # "hopper" or "portable"
+    variant: Variant
+    dtypes: str  # An entry of QUIRE_DTYPES.
+
+    def __str__(self) -> str:
+        return f"{self.variant} ({self.tier}, {self.dtypes})"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The kernels that a step launches. With neither, PyTorch serves it, and `gap` says why."""
+
+    prefill: Kernel | None = None
+    decode: Kernel | None = None
+    gap: str = ""
+
+
+def needed_prefill(spec: AttentionSpec) -> PrefillVariant:
+    """The smallest prefill variant that covers the layer."""
+    left, right = spec.reach
+    return PrefillVariant(
+        headsize=next(size for size in HEAD_SIZES if size >= max(spec.head_size, spec.head_size_v)),
+        paged=spec.block_size is not None,
+        causal=right == 0,
+        local=left < MAX_LENGTH or 0 < right < MAX_LENGTH,
+        sink=spec.sinks,
+        lse=spec.lse,
+        b16=spec.block_size == 16,
+    )
+
+
+def needed_decode(spec: AttentionSpec, max_seqlen_q: int = 1) -> DecodeVariant:
+    """The decode variant that suits a paged layer best."""
+    assert spec.block_size is not None
+    like = needed_prefill(spec)
+    return DecodeVariant(
+        qgroup=_best_qgroup(qgroups_for(like.headsize), spec.group, max_seqlen_q),
+        headsize=like.headsize,
+        pagesize=max(size for size in PAGE_SIZES if spec.block_size % size == 0),
+        causal=like.causal,
+        local=like.local,
+        sink=like.sink,
+    )
+
+
+def _best_qgroup(qgroups: Sequence[int], group: int, max_seqlen_q: int) -> int:
+    """The smallest tile that holds every request, or else one token, or else the largest."""
+    queries = max_seqlen_q if max_seqlen_q <= MAX_DECODE_QUERIES else 1
+    for rows in (group * queries, group):
+        if fitting := [qgroup for qgroup in qgroups if qgroup >= rows]:
+            return min(fitting)
+    return max(qgroups)
+
+
+def _pick_prefill(kernels: Sequence[Kernel], spec: AttentionSpec) -> Kernel | None:
+    need = needed_prefill(spec)
+    covering = [
+        (kernel.tier != "hopper", kernel.variant, kernel.index, kernel)
+        for kernel in kernels
+        if isinstance(kernel.variant, PrefillVariant) and kernel.variant.covers(need)
+    ]
+    return min(covering)[-1] if covering else None
+
+
+def _pick_decode(kernels: Sequence[Kernel], spec: AttentionSpec, queries: int) -> Kernel | None:
+    need = needed_decode(spec, queries)
+    covering = {
+        kernel.variant: kernel
+        for kernel in kernels
+        if isinstance(kernel.variant, DecodeVariant) and kernel.variant.covers(need)
+    }
+    if not covering:
+        return None
+    headsize = min(variant.headsize for variant in covering)
+    nearest = [variant for variant in covering if variant.headsize == headsize]
+    qgroup = _best_qgroup([variant.qgroup for variant in nearest], spec.group, queries)
+    return covering[min(nearest, key=lambda v: (v.qgroup != qgroup, -v.pagesize, v))]
+
+
+def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) -> Selection:
+    """Decode takes the requests that fit its tile, and prefill all others."""
+    if spec.dtype.itemsize != 2:
+        return Selection(gap=f"the kernels take bfloat16 and float16, not {spec.dtype}")
+    dtypes = dtype_entry(spec.dtype, spec.kv_dtype)
+    typed = [kernel for kernel in kernels if kernel.dtypes == dtypes]
+    also = "" if typed else f", add {dtypes} to QUIRE_DTYPES"
+
+    decode = None
+    # A token's bits must not depend on whether it comes as a decode or within a prompt.
+    if spec.block_size is not None and not spec.batch_invariant:
+        decode = _pick_decode(typed, spec, max_seqlen_q)
+        if decode is not None:
+            assert isinstance(decode.variant, DecodeVariant)
+            if max_seqlen_q <= max(1, decode.variant.qgroup // spec.group):
+                return Selection(decode=decode)
+        elif max_seqlen_q <= 1:
+            return Selection(
+                gap=f"no compiled decode kernel covers the call: add the line "
+                f"{needed_decode(spec)} to VLLM_PAGED_DECODE_CONFIG's file{also} and rebuild"
+            )
+    if prefill := _pick_prefill(typed, spec):
+        return Selection(prefill, decode)
+    return Selection(
+        gap=f"no compiled prefill kernel covers the call: add the line "
+        f"{needed_prefill(spec)} to VLLM_CHUNK_PREFILL_CONFIG's file{also} and rebuild"
+    )

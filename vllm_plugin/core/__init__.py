@@ -1,0 +1,1 @@
+"""Specs, cache formats, argument checks and errors."""

@@ -1,0 +1,1 @@
+"""The vLLM engine on a machine with no GPU."""

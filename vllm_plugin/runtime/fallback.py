@@ -1,0 +1,118 @@
+"""Attention and the cache writer in PyTorch, for any device and every feature.
+
+Scores exist one tile at a time, so memory is linear in length. Only live keys are gathered, so
+what lies around them cannot reach a result.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..core import formats
+from ..core.call import Batch, Call, Write
+from ..core.spec import AttentionSpec
+from .validation import Request
+
+_SCORES_AT_ONCE = 1 << 22
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+@torch.no_grad()
+def attend(spec: AttentionSpec, batch: Batch, call: Call, requests: list[Request]) -> None:
+    for request in requests:
+        out, lse = _attend_request(spec, batch, call, request)
+        call.out[request.rows] = out.permute(2, 0, 1, 3).flatten(1, 2)
+        if call.lse is not None:
+            call.lse[:, request.rows] = lse.flatten(0, 1)
+    padding = slice(requests[-1].rows.stop if requests else 0, None)
+    call.out[padding] = 0
+    if call.lse is not None:
+        call.lse[:, padding] = -math.inf
+
+
+def _attend_request(
+    spec: AttentionSpec, batch: Batch, call: Call, request: Request
+) -> tuple[Tensor, Tensor]:
+    """Online softmax over tiles of keys. Tensors are (KV heads, group, queries, ...)."""
+    heads = (spec.num_kv_heads, spec.group)
+
+    def per_head(factor: Tensor, count: int) -> Tensor:
+        return factor.expand(batch.size, count)[request.index].view(heads[0], -1, 1, 1)
+
+    q = call.q[request.rows].float() * call.softmax_scale
+    q = q.reshape(-1, *heads, spec.head_size).permute(1, 2, 0, 3)
+    for descale in (call.q_descale, call.k_descale):
+        if descale is not None:
+            q *= per_head(descale, spec.num_kv_heads)
+    queries = q.shape[2]
+    origin = request.live.stop - queries  # The position of the first query.
+    left, right = spec.reach
+
+    # A sink is a first key whose value is 0. The running maximum stays finite, so that a row
+    # with no key yet never computes inf - inf.
+    sink = q.new_full((*heads, queries, 1), -math.inf)
+    if call.sinks is not None:
+        sink[:] = call.sinks.view(*heads, 1, 1)
+    top = sink.clamp(min=_FLOAT32.min)
+    total = (sink - top).exp()
+    sums = q.new_zeros((*heads, queries, spec.head_size_v))
+
+    for keys in request.tiles():
+        k, v = (_load(call, request, keys, side) for side in (0, 1))
+        columns = torch.arange(keys.start, keys.stop, device=q.device)
+        seeing = range(max(0, keys.start - right - origin), min(queries, keys.stop + left - origin))
+        step = max(1, _SCORES_AT_ONCE // (spec.num_heads * len(keys)))
+        for start in seeing[::step]:
+            rows = slice(start, min(start + step, seeing.stop))
+            positions = torch.arange(origin + rows.start, origin + rows.stop, device=q.device)
+            ahead = columns - positions[:, None]
+
+            scores = torch.einsum("hgqd,khd->hgqk", q[:, :, rows], k)
+            if call.softcap:
+                scores = (scores / call.softcap).tanh_() * call.softcap
+            if call.alibi_slopes is not None:
+                scores -= per_head(call.alibi_slopes, spec.num_heads) * ahead.abs()
+            scores.masked_fill_((ahead < -left) | (ahead > right), -math.inf)
+
+            new_top = top[:, :, rows].maximum(scores.amax(-1, keepdim=True))
+            weights, decay = scores.sub_(new_top).exp_(), (top[:, :, rows] - new_top).exp()
+            top[:, :, rows] = new_top
+            total[:, :, rows].mul_(decay).add_(weights.sum(-1, keepdim=True))
+            sums[:, :, rows].mul_(decay).add_(torch.einsum("hgqk,khd->hgqd", weights, v))
+
+    sums /= total.clamp(min=_FLOAT32.tiny)
+    if call.v_descale is not None:
+        sums *= per_head(call.v_descale, spec.num_kv_heads)
+    return sums, (top + total.log()).squeeze(-1)
+
+
+def _load(call: Call, request: Request, keys: range, side: int) -> Tensor:
+    stored = request.gather((call.k, call.v)[side], keys)
+    if call.block_scales is None:
+        return stored.float()
+    return formats.decode_nvfp4(stored, request.gather(call.block_scales[side], keys))
+
+
+@torch.no_grad()
+def write(write: Write) -> None:
+    """Store the tokens whose slots are in the cache, and pass over the others as kernels do."""
+    pages, block_size = write.key_cache.shape[:2]
+    slots = write.slot_mapping
+    tokens = ((slots >= 0) & (slots < pages * block_size)).nonzero()[:, 0]
+    where = (slots[tokens] // block_size, slots[tokens] % block_size)
+    sides = (
+        (write.key, write.key_cache, write.k_scale),
+        (write.value, write.value_cache, write.v_scale),
+    )
+    for side, (source, cache, scale) in enumerate(sides):
+        if cache.dtype == source.dtype:
+            cache[where] = source[tokens]
+            continue
+        x = source[tokens].float()
+        if scale is not None:
+            x /= scale.reshape(-1, 1)
+        if write.block_scales is None:
+            cache.view(torch.uint8)[where] = formats.encode_fp8(x, cache.dtype).view(torch.uint8)
+        else:
+            cache[where], write.block_scales[side][where] = formats.encode_nvfp4(x)

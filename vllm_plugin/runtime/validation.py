@@ -1,0 +1,132 @@
+"""Index values, checked on the host. This waits for the device, and raises what its guards would.
+
+The fallback always comes through here, and kernels do in the validating mode.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from ..core import settings
+from ..core.call import Batch, Call, Write
+from ..core.errors import IndexFault
+from ..core.formats import MAX_SCALE_BYTE
+from ..core.spec import MAX_LENGTH, AttentionSpec
+from .device import Device
+
+KEY_TILE = 2048  # Keys that PyTorch gathers at a time.
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One request whose indices are all in bounds."""
+
+    index: int
+    rows: slice  # Of q.
+    live: range  # The keys that some query sees. It stops at the key length.
+    pages: Tensor | None  # Its row of the block table.
+    offset: int  # Of its first key, without pages.
+
+    def tiles(self) -> list[range]:
+        return [self.live[start : start + KEY_TILE] for start in range(0, len(self.live), KEY_TILE)]
+
+    def gather(self, stored: Tensor, keys: range) -> Tensor:
+        """(keys, KV heads, ...) out of k, v or their scales. Nothing else is read."""
+        if self.pages is None:
+            return stored[self.offset + keys.start : self.offset + keys.stop]
+        positions = torch.arange(keys.start, keys.stop, device=stored.device)
+        return stored[self.pages[positions // stored.shape[1]].long(), positions % stored.shape[1]]
+
+
+def wanted(validate: bool | None, device: Device) -> bool:
+    """Whether to validate. QUIRE_VALIDATE leaves captured calls to the device's guards."""
+    if validate is None:
+        return settings.switch("QUIRE_VALIDATE") and not device.capturing()
+    if validate and device.capturing():
+        raise RuntimeError(
+            "validate=True waits for the GPU, which CUDA graph capture forbids; "
+            "leave it out, and the kernels still guard every index"
+        )
+    return validate
+
+
+def read_requests(spec: AttentionSpec, batch: Batch, call: Call) -> list[Request]:
+    """The requests that have queries. Faults in the lengths alone come first, as in the plan."""
+    table, queries = call.block_table, _read_ranges("cu_seqlens_q", batch.cu_seqlens_q)
+    if table is None:
+        assert batch.cu_seqlens_k is not None
+        keys = _read_ranges("cu_seqlens_k", batch.cu_seqlens_k)
+    else:
+        assert batch.seqused_k is not None
+        keys = [range(length) for length in batch.seqused_k.tolist()]
+    pairs = list(enumerate(zip(queries, keys, strict=True)))
+    for index, (rows, stored) in pairs:
+        if not 0 <= stored.stop <= MAX_LENGTH:
+            raise IndexFault("kv_length", index, -1, stored.stop)
+        if len(rows) > batch.max_seqlen_q:
+            raise IndexFault("query_length", index, -1, len(rows))
+
+    requests, left = [], spec.reach[0]
+    for index, (rows, stored) in pairs:
+        if not rows:
+            continue
+        if rows.stop > call.q.shape[0]:
+            raise IndexFault("cu_seqlens_q", index, index + 1, rows.stop)
+        if table is None and stored.stop > call.k.shape[0]:
+            raise IndexFault("cu_seqlens_k", index, index + 1, stored.stop)
+        if table is not None and stored.stop > table.shape[1] * call.k.shape[1]:
+            raise IndexFault("kv_length", index, -1, stored.stop)
+        live = range(max(0, len(stored) - len(rows) - left), len(stored))
+        pages = None if table is None else table[index]
+        requests.append(Request(index, slice(rows.start, rows.stop), live, pages, stored.start))
+    if table is not None and requests:
+        _check_block_ids(requests, table, *call.k.shape[:2])
+    return requests
+
+
+def _read_ranges(kind: str, tensor: Tensor) -> list[range]:
+    """Blames the same offset as Offsets in csrc/common/batch.cuh."""
+    offsets: list[int] = tensor.tolist()
+    for position, offset in enumerate(offsets):
+        allowed = range(offsets[position - 1], MAX_LENGTH + 1) if position else range(1)
+        later = offsets[position + 1 : position + 3]
+        if offset not in allowed or (position and len(later) == 2 and offset > max(later)):
+            raise IndexFault(kind, max(0, position - 1), position, offset)
+    return [range(*pair) for pair in pairwise(offsets)]
+
+
+def _check_block_ids(requests: list[Request], table: Tensor, pages: int, block_size: int) -> None:
+    spans = [(r.index, r.live.start // block_size, -(-r.live.stop // block_size)) for r in requests]
+    width = max(stop for _, _, stop in spans)
+    rows, first, stop = torch.tensor(spans, device=table.device).T
+    ids, columns = table[rows, :width], torch.arange(width, device=table.device)
+    live = (first[:, None] <= columns) & (columns < stop[:, None])
+    if found := _first(live & ((ids < 0) | (ids >= pages))):
+        row, column = found
+        raise IndexFault("block_id", requests[row].index, column, int(ids[row, column]))
+
+
+def check_block_scales(requests: list[Request], call: Call) -> None:
+    """Quire reads any scale byte, but one that its writer never emits is a sign of damage."""
+    if call.block_scales is None:
+        return
+    for request in requests:
+        for keys in request.tiles():
+            sides = [request.gather(side, keys).flatten(1) for side in call.block_scales]
+            scales = torch.cat(sides, dim=1)
+            if found := _first(scales > MAX_SCALE_BYTE):
+                raise IndexFault("block_scale", request.index, keys[found[0]], int(scales[found]))
+
+
+def check_slots(write: Write) -> None:
+    slots, (pages, block_size) = write.slot_mapping, write.key_cache.shape[:2]
+    if found := _first((slots < -1) | (slots >= pages * block_size)):
+        raise IndexFault("slot", -1, found[0], int(slots[found]))
+
+
+def _first(mask: Tensor) -> tuple[int, ...]:
+    """The index of the first true element, or () if there is none."""
+    found = mask.nonzero()
+    return tuple(found[0].tolist()) if len(found) else ()

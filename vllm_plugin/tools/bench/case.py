@@ -1,0 +1,108 @@
+"""The tensors of one workload, which all contenders share."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ...api.cache import nvfp4_views
+from ...core.formats import NVFP4_BLOCK, decode_nvfp4
+from .workloads import Workload
+
+CACHE_BYTES = 400_000_000  # Read in each replay: eight times an H100's L2.
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One layer's cache, as views of shape (pages, block size, KV heads, size)."""
+
+    k: Tensor
+    v: Tensor
+    block_scales: tuple[Tensor, Tensor] | None = None
+
+    def read(self, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values in these slots, exactly, as float32."""
+        k, v = (x.view(torch.uint8)[pages, offsets].view(x.dtype) for x in (self.k, self.v))
+        if self.block_scales is None:
+            return k.float(), v.float()
+        k_scales, v_scales = (x[pages, offsets] for x in self.block_scales)
+        return decode_nvfp4(k, k_scales), decode_nvfp4(v, v_scales)
+
+
+class Case:
+    """Random queries, and a random cache per layer in vLLM's packed layout with shuffled pages."""
+
+    def __init__(self, workload: Workload, place: torch.device, head_major: bool = False) -> None:
+        spec = workload.spec
+        assert spec.block_size is not None
+        self.workload, self.spec, self.place, self.head_major = workload, spec, place, head_major
+        self.block_size = spec.block_size
+        self._generator = torch.Generator(place).manual_seed(0)
+
+        queries, keys = zip(*workload.requests, strict=True)
+        self.max_seqlen_q, self.max_seqlen_k = max(queries), max(keys)
+        self.starts = [0, *accumulate(queries)]
+        self.cu_seqlens_q = torch.tensor(self.starts, dtype=torch.int32, device=place)
+        self.seqused_k = torch.tensor(keys, dtype=torch.int32, device=place)
+        self.block_table = self._block_table()
+
+        self.q = self.random(workload.tokens, spec.num_heads, spec.head_size)
+        # Large enough beside thousands of keys that ignoring them fails the check.
+        self.sinks = self.random(spec.num_heads) + 6 if spec.sinks else None
+        self.unit_scale = torch.ones(1, device=place)  # As in a checkpoint with no calibration.
+        pages = int(self.block_table.max()) + 1
+        layers = max(2, -(-CACHE_BYTES // workload.cache_bytes))
+        self.caches = [self._cache(pages) for _ in range(layers)]
+
+    def random(self, *shape: int) -> Tensor:
+        values = torch.empty(shape, dtype=self.spec.dtype, device=self.place)
+        return values.normal_(generator=self._generator)
+
+    def slots(self, request: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """The page, and the offset in it, of each of a request's keys in this range."""
+        keys = torch.arange(start, stop, device=self.place)
+        return self.block_table[request, keys // self.block_size].long(), keys % self.block_size
+
+    def _block_table(self) -> Tensor:
+        """As in vLLM, entries before a window or past the last key name page 0."""
+        size = self.block_size
+        # vLLM pads tables to 128 tokens, and FlashInfer's kernels count on that.
+        width = -(-(self.max_seqlen_k + -self.max_seqlen_k % 128) // size)
+        live = torch.zeros(len(self.workload.requests), width, dtype=torch.bool)
+        for row, (queries, keys) in zip(live, self.workload.requests, strict=True):
+            row[self.workload.first_key(keys - queries) // size : -(-keys // size)] = True
+        shuffled = torch.randperm(int(live.sum()), generator=torch.Generator().manual_seed(0))
+        table = torch.zeros(live.shape, dtype=torch.int32)
+        table[live] = shuffled.int() + 1
+        return table.to(self.place)
+
+    def _cache(self, pages: int) -> Cache:
+        spec = self.spec
+        if spec.kv_dtype == torch.uint8:
+            return self._nvfp4_cache(pages)
+        rows = self._page_rows(spec.num_kv_heads)
+        packed = self.random(pages, *rows, spec.head_size + spec.head_size_v).to(spec.kv_dtype)
+        if self.head_major:
+            packed = packed.transpose(1, 2)
+        return Cache(packed[..., : spec.head_size], packed[..., spec.head_size :])
+
+    def _nvfp4_cache(self, pages: int) -> Cache:
+        size = self.spec.head_size
+        if self.spec.head_size_v != size:
+            raise ValueError("an NVFP4 page needs keys and values of one size")
+        shape = (
+            pages,
+            *self._page_rows(2 * self.spec.num_kv_heads),
+            size // 2 + size // NVFP4_BLOCK,
+        )
+        packed = torch.empty(shape, dtype=torch.uint8, device=self.place)
+        packed.random_(generator=self._generator)
+        k, v, scales = nvfp4_views(packed if self.head_major else packed.transpose(1, 2))
+        for side in scales:
+            # Scales from 1/4 to 1/2 give the values a deviation near 1.
+            side.bitwise_and_(0x07).bitwise_or_(0x28)
+        return Cache(k, v, scales)
+
+    def _page_rows(self, heads: int) -> tuple[int, int]:
+        return (heads, self.block_size) if self.head_major else (self.block_size, heads)

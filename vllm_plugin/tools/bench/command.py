@@ -1,0 +1,141 @@
+"""`quire bench`: Quire beside the other attention kernels that are installed."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from ...catalog.variants import QUANTISED_FORMATS
+from . import output, report
+from .targets import OVERHEADS, PEERS, QUIRE, TARGETS, Ceilings
+
+_MODEL_OPTIONS = (
+    "block_size",
+    "dtype",
+    "kv_cache_dtype",
+    "tensor_parallel_size",
+    "trust_remote_code",
+)
+
+
+def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a finite number of {least} or more")
+        return kind(text)
+
+    return number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exits with 1 if Quire cannot run a workload or gets it wrong, and with 2 if an input is "
+        "unusable. A missed target is only reported."
+    )
+    add = parser.add_argument
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a Hugging Face name or folder whose layers to time (default: the standard shapes)",
+    )
+    add("--list", action="store_true", help="list the workloads and their floors; needs no GPU")
+    add("--json", action="store_true", help="report as JSON")
+    add("--output", "-o", type=Path, metavar="FILE", help="also save the JSON to this new file")
+
+    add = parser.add_argument_group("what to time").add_argument
+    groups, peers = [*TARGETS, OVERHEADS], [peer.lower() for peer in PEERS]
+    add(
+        "--group",
+        action="append",
+        type=str.lower,
+        choices=groups,
+        help="only this group; may be repeated",
+    )
+    add(
+        "--name", action="append", metavar="TEXT", help="only names that hold this; may be repeated"
+    )
+    add(
+        "--peers",
+        nargs="*",
+        type=str.lower,
+        choices=peers,
+        help="of the attention rows (default: all installed; FlashInfer and XQA compile for "
+        "minutes on first use)",
+    )
+
+    add = parser.add_argument_group("method").add_argument
+    add(
+        "--rounds",
+        type=at_least(3),
+        default=25,
+        metavar="N",
+        help="timed replays of each contender (default: %(default)s)",
+    )
+    add(
+        "--layout",
+        choices=("token", "head"),
+        default="token",
+        help="the outer dimension of a page, for every contender (default: %(default)s)",
+    )
+    add(
+        "--tb-per-s",
+        type=at_least(0.001, float),
+        default=Ceilings.tb_per_s,
+        metavar="X",
+        help="the floor's memory bandwidth (default: %(default)s, an H100's)",
+    )
+    add(
+        "--tflops",
+        type=at_least(0.001, float),
+        default=Ceilings.tflops,
+        metavar="X",
+        help="the floor's arithmetic rate (default: %(default)s, an H100's)",
+    )
+
+    add = parser.add_argument_group("with MODEL, as you will give them to vLLM").add_argument
+    add("--block-size", type=at_least(16), metavar="N", help="tokens per page (default: 64)")
+    add("--dtype", type=str.lower, choices=("auto", "bfloat16", "float16"), help="of the queries")
+    add(
+        "--kv-cache-dtype",
+        type=str.lower,
+        choices=("auto", "fp8", *QUANTISED_FORMATS),
+        help="of the cache",
+    )
+    add(
+        "--tensor-parallel-size",
+        "-tp",
+        type=at_least(1),
+        metavar="N",
+        help="time one of N GPUs' share",
+    )
+    add("--trust-remote-code", action="store_true", help="run the model's own config code")
+
+
+def run(args: argparse.Namespace) -> int:
+    for option in _MODEL_OPTIONS:
+        if getattr(args, option) and not args.model:
+            raise ValueError(f"--{option.replace('_', '-')} describes a MODEL, and none was given")
+    if args.list and args.output:
+        raise ValueError("--list measures nothing, so there is nothing for --output to save")
+    output.check_new(args.output)
+    from . import suite  # Loads torch, which --help does without.
+
+    calls, extras = suite.choose(args)
+    ceilings = Ceilings(args.tb_per_s, args.tflops)
+    if args.list:
+        floors = [(call, ceilings.floor_us(call.moved_bytes, call.flops)) for call in calls]
+        entries = [*floors, *((extra.workload, None) for extra in extras)]
+        if args.json:
+            rows = [{"group": w.group, "name": w.name, "floor_us": us} for w, us in entries]
+            print(output.as_json({"workloads": rows}))
+        else:
+            lines = [[w.group, w.name, f"{us:.1f}" if us else "-"] for w, us in entries]
+            print(output.table(["Group", "Workload", "Floor, us"], lines, labels=2))
+        return 0
+
+    results = suite.run(args, calls, extras, ceilings)
+    print(output.as_json(results) if args.json else report.render(results))
+    outcomes = [row["outcomes"] for row in results["rows"]]
+    outcomes += [row["outcomes"] for row in results["overheads"]]
+    return int(any(each[QUIRE]["status"] != "ok" for each in outcomes))

@@ -1,0 +1,77 @@
+"""Time several contenders on one case, and check what the timed calls wrote."""
+
+import math
+from collections.abc import Sequence
+from enum import Enum
+from statistics import median, quantiles
+
+from ...runtime.device import device_at
+from . import timing
+from .case import Case
+from .contender import Contender, Unsupported
+from .reference import Reference
+from .results import Outcome
+
+_PLAN_SAMPLES = 5
+_PLANS_PER_GRAPH = 50  # Enough that launching the graph does not show.
+
+
+class Mode(Enum):
+    GRAPH = "GPU time of a layer's call, in a CUDA graph"
+    EAGER = "host time of a layer's call, with no graph"
+    PLAN = "GPU time of a step's plan, in a CUDA graph"
+
+
+def _work(contender: Contender, mode: Mode) -> timing.Work:
+    def plans() -> None:
+        for _ in range(_PLANS_PER_GRAPH):
+            contender.plan()
+
+    if mode is Mode.EAGER:
+        return contender.step
+    return timing.capture(plans if mode is Mode.PLAN else contender.step)
+
+
+def measure(
+    case: Case, kinds: Sequence[type[Contender]], rounds: int, mode: Mode = Mode.GRAPH
+) -> dict[str, Outcome]:
+    reference = Reference(case)
+    outcomes: dict[str, Outcome] = {}
+    contenders, works = {}, {}
+    for kind in kinds:
+        outcome = outcomes[kind.name] = Outcome(status="ok")
+        try:
+            contender = kind(case)
+            contender.plan()
+            contender.step()
+            # Before the capture: a new plan may free the tensors of the last one.
+            if kind.plans:
+                plan_times = [timing.wall_us(contender.plan) for _ in range(_PLAN_SAMPLES)]
+                outcome["plan_us"] = median(plan_times)
+            contenders[kind.name], works[kind.name] = contender, _work(contender, mode)
+        except (ImportError, Unsupported) as error:
+            outcomes[kind.name] = Outcome(status="skipped", note=str(error))
+        except Exception as error:  # Libraries fail in any way, and the others still count.
+            outcomes[kind.name] = Outcome(status="failed", note=f"{type(error).__name__}: {error}")
+
+    clock = timing.host_us if mode is Mode.EAGER else timing.device_us
+    calls = _PLANS_PER_GRAPH if mode is Mode.PLAN else len(case.caches)
+    for name, samples in timing.alternate(clock, works, rounds).items():
+        contender, outcome = contenders[name], outcomes[name]
+        low, middle, high = quantiles(samples, method="inclusive")
+        outcome["us"], outcome["spread"] = middle / calls, (high - low) / middle
+
+        contender.poison()
+        works[name]()
+        if mode is Mode.PLAN:
+            contender.step()
+        errors = contender.errors(reference)
+        if math.isinf(errors.worst_row):
+            outcome["status"], outcome["note"] = "wrong", "its output is unwritten or not finite"
+            continue
+        outcome["error"], outcome["worst_row_error"] = errors.overall, errors.worst_row
+        if errors.worst_row > contender.tolerance:
+            outcome["status"] = "wrong"
+            outcome["note"] = f"a row of its output is off by {errors.worst_row:.1%}"
+    device_at(case.place).raise_fault()
+    return outcomes

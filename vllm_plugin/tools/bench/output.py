@@ -1,0 +1,63 @@
+"""What both benchmarks write: tables, the machine's description and a results file."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import distributions
+from pathlib import Path
+
+from ... import __version__
+
+_PACKAGES = ("torch", "vllm", "triton", "flashinfer-python")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
+    """The first `labels` columns are aligned to the left, and the others to the right."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if index < labels else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(line, widths, strict=True))
+        ).rstrip()
+        for line in lines
+    )
+
+
+def machine(gpu: str) -> dict[str, str]:
+    versions = {name: each.version for name in _PACKAGES for each in distributions(name=name)}
+    date = datetime.now(UTC).date().isoformat()
+    return {"gpu": gpu, "date": date, "quire": __version__, **versions}
+
+
+def describe(machine: Mapping[str, str]) -> str:
+    return ", ".join(
+        value if name in ("gpu", "date") else f"{name} {value}" for name, value in machine.items()
+    )
+
+
+def as_json(results: Mapping[str, object]) -> str:
+    return json.dumps(results, indent=2, allow_nan=False)
+
+
+def check_new(path: Path | None) -> None:
+    if path is not None and path.exists():
+        raise ValueError(f"{path} exists, and results are never overwritten: name another file")
+    if path is not None and not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+@contextmanager
+def saving(path: Path | None, results: Mapping[str, object]) -> Iterator[None]:
+    """Claim a new file now, and write `results` to it however the block ends."""
+    if path is None:
+        yield
+        return
+    with path.open("x") as file:
+        complete = False
+        try:
+            yield
+            complete = True
+        finally:
+            print(as_json({**results, "complete": complete}), file=file)

@@ -1,0 +1,192 @@
+"""The attention calls that are timed, and the least work that each needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...core.formats import NVFP4_BLOCK
+from ...core.spec import AttentionSpec
+from .lengths import K, chat_lengths
+
+Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each, with decodes first as in vLLM.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One causal call over a paged cache."""
+
+    group: str
+    name: str
+    spec: AttentionSpec
+    requests: Requests
+
+    def first_key(self, position: int) -> int:
+        """The earliest key that a query at `position` sees."""
+        return max(0, position - self.spec.reach[0])
+
+    @property
+    def tokens(self) -> int:
+        return sum(queries for queries, _ in self.requests)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of the keys and values that some query sees."""
+        spec = self.spec
+        seen = sum(keys - self.first_key(keys - queries) for queries, keys in self.requests)
+        values = seen * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
+        if spec.kv_dtype == torch.uint8:
+            return values // 2 + values // NVFP4_BLOCK
+        return values * spec.kv_dtype.itemsize
+
+    @property
+    def moved_bytes(self) -> int:
+        """The cache and the queries read once, and the output written once."""
+        spec = self.spec
+        per_token = spec.num_heads * (spec.head_size + spec.head_size_v) * spec.dtype.itemsize
+        return self.cache_bytes + self.tokens * per_token
+
+    @property
+    def flops(self) -> int:
+        """Of both products, with no masked pair counted."""
+        spec = self.spec
+        positions = (p for queries, keys in self.requests for p in range(keys - queries, keys))
+        pairs = sum(p + 1 - self.first_key(p) for p in positions)
+        return 2 * pairs * spec.num_heads * (spec.head_size + spec.head_size_v)
+
+
+def layer(heads: int, kv_heads: int, size: int, sinks: bool = False) -> AttentionSpec:
+    return AttentionSpec(
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_size=size,
+        head_size_v=size,
+        dtype=torch.bfloat16,
+        kv_dtype=torch.bfloat16,
+        block_size=64,
+        sinks=sinks,
+    )
+
+
+def windowed(spec: AttentionSpec, keys: int) -> AttentionSpec:
+    return replace(spec, window=(keys - 1, -1))
+
+
+def fp8(spec: AttentionSpec) -> AttentionSpec:
+    return replace(spec, kv_dtype=torch.float8_e4m3fn)
+
+
+def nvfp4(spec: AttentionSpec) -> AttentionSpec:
+    return replace(spec, kv_dtype=torch.uint8)
+
+
+def decodes(count: int, keys: int, queries: int = 1) -> Requests:
+    return count * ((queries, keys),)
+
+
+def prompts(count: int, tokens: int) -> Requests:
+    return count * ((tokens, tokens),)
+
+
+LLAMA = layer(32, 8, 128)  # Llama 3.1 8B.
+_TP8 = layer(8, 1, 128)  # Llama 3.1 70B, on one of eight GPUs.
+_QWEN = layer(28, 4, 128)
+_QWEN_35 = layer(16, 2, 256)
+_GPT_OSS = layer(64, 8, 64, sinks=True)
+_GEMMA = windowed(layer(16, 8, 256), K)
+_CHAT = tuple((1, keys) for keys in chat_lengths(128))
+
+_STANDARD: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
+    "short": {
+        "llama 1x1k": (LLAMA, decodes(1, K)),
+        "llama 1x8k": (LLAMA, decodes(1, 8 * K)),
+        "llama 8x2k": (LLAMA, decodes(8, 2 * K)),
+        "llama 32x512": (LLAMA, decodes(32, 512)),
+        "tp8 1x32k": (_TP8, decodes(1, 32 * K)),
+        "tp8 32x2k": (_TP8, decodes(32, 2 * K)),
+        "gpt-oss 64x4k w128": (windowed(_GPT_OSS, 128), decodes(64, 4 * K)),
+    },
+    "long": {
+        "llama 1x128k": (LLAMA, decodes(1, 128 * K)),
+        "llama 64x4k": (LLAMA, decodes(64, 4 * K)),
+        "llama 64x4k p16": (replace(LLAMA, block_size=16), decodes(64, 4 * K)),
+        "llama 256x1k": (LLAMA, decodes(256, K)),
+        "llama chat128": (LLAMA, _CHAT),
+        "llama 128k+31x4k": (LLAMA, decodes(1, 128 * K) + decodes(31, 4 * K)),
+        "qwen 40x3k": (_QWEN, decodes(40, 3 * K)),
+        "gpt-oss 64x4k": (_GPT_OSS, decodes(64, 4 * K)),
+        "gemma 64x4k w1k": (_GEMMA, decodes(64, 4 * K)),
+        "qwen3.5 32x8k": (_QWEN_35, decodes(32, 8 * K)),
+    },
+    "spec": {
+        "llama 32x4k q4": (LLAMA, decodes(32, 4 * K, 4)),
+        "tp8 8x16k q8": (_TP8, decodes(8, 16 * K, 8)),
+        "qwen3.5 16x8k q3": (_QWEN_35, decodes(16, 8 * K, 3)),
+    },
+    "prefill": {
+        "llama 8k": (LLAMA, prompts(1, 8 * K)),
+        "llama 8k p16": (replace(LLAMA, block_size=16), prompts(1, 8 * K)),
+        "llama 8k p128": (replace(LLAMA, block_size=128), prompts(1, 8 * K)),
+        "llama 8x1k": (LLAMA, prompts(8, K)),
+        "llama 32x200": (LLAMA, prompts(32, 200)),
+        "llama 2k of 32k": (LLAMA, ((2 * K, 32 * K),)),
+        "tp8 256 of 32k": (_TP8, ((256, 32 * K),)),
+        "gpt-oss 8k": (_GPT_OSS, prompts(1, 8 * K)),
+        "gemma 8k w1k": (_GEMMA, prompts(1, 8 * K)),
+        "qwen3.5 8k": (_QWEN_35, prompts(1, 8 * K)),
+    },
+    "mixed": {
+        "llama 128x2k+512": (LLAMA, decodes(128, 2 * K) + prompts(1, 512)),
+        "llama 64x4k+2k of 8k": (LLAMA, (*decodes(64, 4 * K), (2 * K, 8 * K))),
+        "llama chat128+2x1k": (LLAMA, _CHAT + prompts(2, K)),
+        "tp8 16x32k+1k": (_TP8, decodes(16, 32 * K) + prompts(1, K)),
+        "gpt-oss 128x4k+1k": (_GPT_OSS, decodes(128, 4 * K) + prompts(1, K)),
+    },
+    "fp8": {
+        "llama 8x2k": (fp8(LLAMA), decodes(8, 2 * K)),
+        "llama 64x4k": (fp8(LLAMA), decodes(64, 4 * K)),
+        "llama chat128": (fp8(LLAMA), _CHAT),
+        "gpt-oss 64x4k": (fp8(_GPT_OSS), decodes(64, 4 * K)),
+        "qwen3.5 32x8k": (fp8(_QWEN_35), decodes(32, 8 * K)),
+        "llama 128x2k+512": (fp8(LLAMA), decodes(128, 2 * K) + prompts(1, 512)),
+        "llama 8k": (fp8(LLAMA), prompts(1, 8 * K)),
+        "qwen3.5 8k": (fp8(_QWEN_35), prompts(1, 8 * K)),
+    },
+    "nvfp4": {
+        "llama 8x2k": (nvfp4(LLAMA), decodes(8, 2 * K)),
+        "llama 64x4k": (nvfp4(LLAMA), decodes(64, 4 * K)),
+        "llama 1x128k": (nvfp4(LLAMA), decodes(1, 128 * K)),
+        "llama 8k": (nvfp4(LLAMA), prompts(1, 8 * K)),
+    },
+}
+STANDARD = [
+    Workload(group, name, *call)
+    for group, calls in _STANDARD.items()
+    for name, call in calls.items()
+]
+
+_MODEL_BATCHES = (
+    ("short", "1x1k", decodes(1, K)),
+    ("short", "1x8k", decodes(1, 8 * K)),
+    ("short", "8x2k", decodes(8, 2 * K)),
+    ("long", "64x4k", decodes(64, 4 * K)),
+    ("long", "chat128", _CHAT),
+    ("spec", "32x4k q4", decodes(32, 4 * K, 4)),
+    ("prefill", "8k", prompts(1, 8 * K)),
+    ("prefill", "8x1k", prompts(8, K)),
+    ("mixed", "128x2k+512", decodes(128, 2 * K) + prompts(1, 512)),
+)
+
+
+def for_layers(layers: Sequence[AttentionSpec]) -> list[Workload]:
+    """Typical batches on each distinct layer of a model."""
+
+    def label(spec: AttentionSpec) -> str:
+        window = f" w{spec.window[0] + 1}" if spec.window[0] >= 0 else ""
+        return f"{spec.num_heads}:{spec.num_kv_heads}:{spec.head_size}{window}"
+
+    return [
+        Workload(group, f"{label(spec)} {name}", spec, requests)
+        for group, name, requests in _MODEL_BATCHES
+        for spec in layers
+    ]

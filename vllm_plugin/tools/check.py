@@ -1,0 +1,49 @@
+"""`quire config --check`: the variants that config files yield, and their mistakes."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..catalog import config_file
+from ..catalog.variants import DecodeVariant, PrefillVariant
+
+
+def _report(path: Path, kind: str | None) -> dict[str, Any]:
+    readings: dict[str, config_file.Config[Any]] = {
+        "prefill": config_file.parse(PrefillVariant, path),
+        "decode": config_file.parse(DecodeVariant, path),
+    }
+    if kind is None:
+        named = [each for each in readings if each in path.name.lower()]
+        fewest = min(len(config.mistakes) for config in readings.values())
+        fitting = [each for each, config in readings.items() if len(config.mistakes) == fewest]
+        kinds = named if len(named) == 1 else fitting
+        if len(kinds) != 1:
+            raise ValueError(
+                f"neither the name nor the lines of {path} tell prefill from decode; "
+                "add --kind prefill or --kind decode"
+            )
+        (kind,) = kinds
+    config = readings[kind]
+    return {
+        "file": str(path),
+        "kind": kind,
+        "variants": [str(variant) for variant in config.variants],
+        "mistakes": [{"line": m.line, "text": m.text, "cause": m.cause} for m in config.mistakes],
+    }
+
+
+def check_files(names: Sequence[str], kind: str | None, as_json: bool) -> int:
+    reports = [_report(config_file.locate(name), kind) for name in names]
+    if as_json:
+        print(json.dumps({"files": reports}, indent=2))
+    else:
+        for report in reports:
+            path, variants, mistakes = report["file"], report["variants"], report["mistakes"]
+            print(f"{path}: {report['kind']} variants: {len(variants)}, mistakes: {len(mistakes)}")
+            for variant in variants:
+                print(f"  {variant}")
+            for mistake in mistakes:
+                print(config_file.Mistake(path, **mistake))
+    return int(any(report["mistakes"] for report in reports))

@@ -1,0 +1,42 @@
+"""Which variants a model's layers need, and whether a build holds them."""
+
+from collections.abc import Iterable, Sequence
+
+from ..catalog.config_file import V
+from ..catalog.selection import Kernel, needed_decode, needed_prefill, select
+from ..catalog.variants import DecodeVariant, PrefillVariant
+from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
+
+
+def _fewest(needs: Iterable[V]) -> list[V]:
+    """Drop what another line serves at the same sizes: a window's kernel serves a full layer."""
+    distinct = set(needs)
+
+    def sizes(variant: V) -> list[int]:
+        return [value for value in vars(variant).values() if not isinstance(value, bool)]
+
+    return sorted(
+        need
+        for need in distinct
+        if not any(
+            sizes(other) == sizes(need) and other.covers(need) for other in distinct - {need}
+        )
+    )
+
+
+def minimal_prefill(layers: Sequence[AttentionSpec]) -> list[PrefillVariant]:
+    return _fewest(needed_prefill(layer) for layer in layers)
+
+
+def minimal_decode(layers: Sequence[AttentionSpec]) -> list[DecodeVariant]:
+    return _fewest(needed_decode(layer) for layer in layers if layer.block_size)
+
+
+def minimal_dtypes(layers: Sequence[AttentionSpec]) -> list[str]:
+    return sorted({dtype_entry(layer.dtype, layer.kv_dtype) for layer in layers})
+
+
+def gaps(kernels: Sequence[Kernel], layers: Sequence[AttentionSpec]) -> list[str]:
+    """Why PyTorch would serve a decode step or a long prompt. Empty if it never would."""
+    found = (select(kernels, layer, queries).gap for layer in layers for queries in (MAX_LENGTH, 1))
+    return list(dict.fromkeys(filter(None, found)))

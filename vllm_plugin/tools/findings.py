@@ -1,0 +1,171 @@
+"""The checks of `quire doctor`. Each says what it found and, where something can be done, what."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+import torch
+
+from ..builder.architectures import visible_gpus
+from ..builder.errors import BuildError
+from ..builder.toolkit import find_toolkit
+from ..catalog.selection import Kernel
+from ..core import settings
+from ..core.spec import dtype_entry
+from ..engine import NAME, VARIABLE, VLLM_SERIES, check_vllm_version
+from ..runtime.device import Device, compiled_kernels, device_at, extension
+from . import self_test
+from .rebuild import rebuild_command
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    remedy: str = ""
+
+
+def _places() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def _capability(place: torch.device) -> str:
+    return "{}.{}".format(*torch.cuda.get_device_capability(place))
+
+
+def _rebuild() -> str:
+    capabilities = " ".join(sorted({_capability(place) for place in _places()}))
+    return rebuild_command({"TORCH_CUDA_ARCH_LIST": capabilities} if capabilities else {})
+
+
+def kernel_list() -> list[Kernel]:
+    return compiled_kernels(module) if (module := extension()) else []
+
+
+def gpu() -> Finding:
+    if not torch.cuda.is_available():
+        if not visible_gpus():
+            return Finding("note", "none; the PyTorch fallback serves on the CPU, slowly")
+        return Finding(
+            "problem",
+            f"nvidia-smi shows a GPU, but torch {torch.__version__} cannot use it",
+            "check CUDA_VISIBLE_DEVICES, that torch is a CUDA build, and that the driver is new "
+            "enough for it",
+        )
+    names = Counter(f"{torch.cuda.get_device_name(p)} ({_capability(p)})" for p in _places())
+    detail = ", ".join(f"{count} x {name}" for name, count in names.items())
+    if any(torch.cuda.get_device_capability(place) < (8, 0) for place in _places()):
+        return Finding(
+            "problem", detail, "the kernels need a GPU of compute capability 8.0 or more"
+        )
+    return Finding("ok", detail)
+
+
+def toolkit() -> Finding:
+    try:
+        found = find_toolkit()
+    except BuildError as error:
+        return Finding("note", f"only a build needs one, but {error}")
+    if found is None:
+        return Finding("note", "no nvcc; only a build needs one", "install CUDA 12.8 or newer")
+    return Finding("ok", str(found))
+
+
+def kernels() -> Finding:
+    try:
+        module = extension()
+    except ImportError as error:
+        return Finding("problem", f"the compiled module does not load: {error}", _rebuild())
+    if module is None:
+        status: Literal["note", "problem"] = "problem" if torch.cuda.is_available() else "note"
+        return Finding(status, "none are compiled; PyTorch serves every call", _rebuild())
+    held = kernel_list()
+    major, minor = divmod(module.CUDA_VERSION // 10, 100)
+    detail = (
+        f"{len({kernel.variant for kernel in held})} variants for "
+        f"{', '.join(sorted({kernel.dtypes for kernel in held}))}, built with CUDA {major}.{minor}"
+    )
+    if not held:
+        return Finding("problem", "the build's config files listed no variant", _rebuild())
+    if settings.best_tier() == "torch":
+        return Finding("note", f"{detail}; unused, as QUIRE_TIER is torch", "unset QUIRE_TIER")
+    for place in _places():
+        if gap := device_at(place).gap:
+            return Finding("problem", f"{place}: {gap}", _rebuild())
+    return Finding("ok", detail)
+
+
+def environment() -> Finding:
+    names = ("QUIRE_TIER", "QUIRE_NO_FALLBACK", "QUIRE_VALIDATE")
+    try:
+        settings.best_tier()
+        for name in names[1:]:
+            settings.switch(name)
+    except ValueError as error:
+        return Finding("problem", str(error), "correct or unset it")
+    given = [f"{name}={os.environ[name]}" for name in names if os.environ.get(name)]
+    return Finding("ok", " ".join(given) or "defaults")
+
+
+def vllm() -> Finding:
+    remedy = f"pip install 'vllm=={VLLM_SERIES}.*'"
+    try:
+        check_vllm_version()
+    except metadata.PackageNotFoundError:
+        return Finding("problem", "not installed; only the public functions can be used", remedy)
+    except RuntimeError:
+        return Finding("problem", f"{metadata.version('vllm')}, not {VLLM_SERIES}.x", remedy)
+    return Finding("ok", f"{metadata.version('vllm')}, with torch {torch.__version__}")
+
+
+def plugin() -> Finding:
+    needed = {"quire": "vllm.general_plugins"}
+    if not torch.cuda.is_available():
+        needed["quire_cpu"] = "vllm.platform_plugins"
+    allowed = os.environ.get("VLLM_PLUGINS")
+    for name, group in needed.items():
+        if not metadata.entry_points(group=group, name=name):
+            return Finding(
+                "problem",
+                f"vLLM cannot find the entry point {name}",
+                "install Quire with pip; a checkout on PYTHONPATH declares no entry points",
+            )
+        if allowed is not None and name not in allowed.split(","):
+            return Finding(
+                "problem", f"VLLM_PLUGINS leaves out {name}", f"add {name} to it, or unset it"
+            )
+    backend = os.environ.get(VARIABLE, "").strip()
+    if backend.upper() == NAME:
+        return Finding("ok", f"selected by {VARIABLE}")
+    return Finding(
+        "note",
+        f"installed, but not selected: {VARIABLE} is {backend or 'not set'}",
+        f"set {VARIABLE}={NAME}, or pass --attention-backend {NAME}",
+    )
+
+
+def _numerics(device: Device) -> Finding:
+    cases = self_test.cases(device)
+    worst = 0.0
+    for spec, queries in cases:
+        error = self_test.worst_error(device, spec, queries)
+        if error > self_test.TOLERANCE:
+            return Finding(
+                "problem",
+                f"relative error {error:.2g} for {queries} queries in "
+                f"{dtype_entry(spec.dtype, spec.kv_dtype)} at head size {spec.head_size}",
+                "do not serve with this build; see whether QUIRE_TIER=portable passes, and report "
+                "the output of `quire doctor --json`",
+            )
+        worst = max(worst, error)
+    server = "the PyTorch fallback" if device.gap else "the kernels"
+    return Finding(
+        "ok", f"{len(cases)} calls through {server} on {device.place}, worst error {worst:.2g}"
+    )
+
+
+def numerics() -> Finding:
+    place = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    return _numerics(device_at(place))

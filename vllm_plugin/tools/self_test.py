@@ -1,0 +1,111 @@
+"""A small cache write and attention call, compared with float64."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..api.attention import plan_attention, run_attention
+from ..api.cache import write_kv_cache
+from ..catalog.selection import Kernel
+from ..catalog.variants import DecodeVariant
+from ..core.spec import DTYPE_NAMES, AttentionSpec
+from ..runtime.device import Device
+
+# Of a row's norm. Rounding weights and output to bfloat16 alone gives about 0.003.
+TOLERANCE = 0.01
+
+_KEYS = 150
+_PROMPT = 40  # More rows than any decode tile.
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_BASE = AttentionSpec(
+    num_heads=4,
+    num_kv_heads=2,
+    head_size=64,
+    head_size_v=64,
+    dtype=torch.bfloat16,
+    kv_dtype=torch.bfloat16,
+    block_size=16,
+)
+
+
+def _case(kernel: Kernel) -> tuple[AttentionSpec, int]:
+    variant, dtypes = kernel.variant, kernel.dtypes.split(":")
+    if isinstance(variant, DecodeVariant):
+        block_size, queries = variant.pagesize, 1
+    else:
+        block_size, queries = (16 if variant.b16 else 64) * variant.paged, _PROMPT
+    spec = replace(
+        _BASE,
+        head_size=variant.headsize,
+        head_size_v=variant.headsize,
+        dtype=_DTYPES[dtypes[0]],
+        kv_dtype=_DTYPES[dtypes[-1]],
+        block_size=block_size or None,
+        causal=variant.causal,
+    )
+    return spec, queries
+
+
+def cases(device: Device) -> list[tuple[AttentionSpec, int]]:
+    """A layer and query length for prefill and decode in each compiled dtype."""
+    if device.gap:
+        return [(_BASE, _PROMPT), (_BASE, 1)]
+    samples = {(type(kernel.variant), kernel.dtypes): kernel for kernel in device.kernels}
+    return [_case(kernel) for kernel in samples.values()]
+
+
+def _exact_values(spec: AttentionSpec, generator: torch.Generator) -> Tensor:
+    """Values that every cache format stores exactly, so the reference decodes nothing."""
+    grid = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6]) / 4
+    shape = (_KEYS, spec.num_kv_heads, spec.head_size)
+    values = grid[torch.randint(len(grid), shape, generator=generator)]
+    values[..., ::16] = grid[-1]  # Fixes each NVFP4 block's scale at 1/4.
+    return values.to(spec.dtype)
+
+
+def _reference(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    k, v = (each.double().repeat_interleave(spec.group, 1) for each in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * spec.head_size**-0.5
+    if spec.causal:
+        hidden = torch.ones(len(q), _KEYS, dtype=torch.bool).triu(_KEYS - len(q) + 1)
+        scores = scores.masked_fill(hidden, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+
+def _attend(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def ints(*values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=q.device)
+
+    block_size = spec.block_size or 16
+    pages = -(-_KEYS // block_size)
+    widths = [spec.head_size] * 2
+    if spec.kv_dtype == torch.uint8:
+        widths = [spec.head_size // 2] * 2 + [spec.head_size // 16] * 2
+    shape = (pages, block_size, spec.num_kv_heads)
+    cache = [q.new_zeros((*shape, width), dtype=spec.kv_dtype) for width in widths]
+
+    def scales() -> tuple[Tensor, Tensor] | None:
+        return (cache[2], cache[3]) if len(cache) == 4 else None
+
+    slots = torch.arange(_KEYS, device=q.device)
+    write_kv_cache(k, v, cache[0], cache[1], slots, block_scales=scales())
+    if spec.block_size:
+        table = ints(*range(pages))[None]
+        plan = plan_attention(spec, ints(0, len(q)), len(q), seqused_k=ints(_KEYS))
+    else:
+        table, cache = None, [each.flatten(0, 1) for each in cache]
+        plan = plan_attention(spec, ints(0, len(q)), len(q), cu_seqlens_k=ints(0, _KEYS))
+    return run_attention(plan, q, cache[0], cache[1], block_table=table, block_scales=scales())[0]
+
+
+def worst_error(device: Device, spec: AttentionSpec, queries: int) -> float:
+    """The largest relative error of an output row; infinite if one holds NaN."""
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randn(queries, spec.num_heads, spec.head_size, generator=generator).to(spec.dtype)
+    k, v = _exact_values(spec, generator), _exact_values(spec, generator)
+    out = _attend(spec, *(each.to(device.place) for each in (q, k, v))).cpu().double()
+    device.raise_fault()
+    want = _reference(spec, q, k, v)
+    errors = (out - want).norm(dim=-1) / want.norm(dim=-1)
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
