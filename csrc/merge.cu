@@ -35,7 +35,7 @@ QUIRE_DEVICE void merge_share(const AttentionParams& params, const Task& task) {
   int lanes = 1;
   while (lanes < most_lanes && 2 * lanes * mine.size() <= kThreads) lanes *= 2;
   const int lane = threadIdx.x % lanes, place = threadIdx.x / lanes, step = kThreads / lanes;
-  ptx::await_predecessor();
+  ptx::await_and_release();
 
 #pragma unroll 1
   for (int first = mine.begin; first < mine.end; first += step) {
@@ -101,7 +101,6 @@ QUIRE_DEVICE Task task_of_block(const Layer& layer, const Schedule& schedule, co
 template <class T>
 __global__ void __launch_bounds__(kThreads, 8)
     merge(const __grid_constant__ AttentionParams params) {
-  ptx::release_successor();
   ptx::forget_stale_reads();
   const Schedule schedule(params.schedule, params.layer);
   const Header header = *schedule.header;

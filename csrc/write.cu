@@ -102,8 +102,7 @@ template <class T, class Format>
 __global__ void __launch_bounds__(kMaxThreads)
     write_cache(const __grid_constant__ WriteParams params) {
   constexpr int kCount = kValues<Format>;
-  ptx::release_successor();
-  ptx::await_predecessor();
+  ptx::await_and_release();
   const Cache& cache = params.cache;
   const int64_t slot = params.slots[blockIdx.x];
   if (slot < 0 || slot >= int64_t(cache.pages) * cache.page_size) {

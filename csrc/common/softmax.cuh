@@ -8,12 +8,34 @@
 namespace quire {
 
 // The maximum of a row that has seen no key. It is finite, so that differences are never NaN.
-constexpr float kNoMaximum = -1e30f;
+constexpr float kNoMaximum = -3e38f;
 
 // A row's `maximum` need only keep its weights in range. When it is raised, it is set so that the
 // largest weight is 2^10, which leaves fp16 room for small ones. It is raised again only when a
 // weight would pass 2^14, so most tiles have no sums to rescale.
 constexpr float kTopWeight = 10, kWeightLimit = 14;
+
+// From here on, the rounding of a maximum alone could take a weight out of range. Scores are then
+// scaled and rounded before the exponential, so that the largest equals the maximum exactly.
+constexpr float kHugeScore = 1 << 22;
+
+// cap * tanh(score / cap), for a score in base 2. The hardware's tanh has only 11 bits, and
+// 1 - 2 / (e^2x + 1) cancels near zero, where a series takes over.
+class Softcap {
+ public:
+  explicit QUIRE_DEVICE Softcap(float cap)
+      : cap_(fmaxf(cap, 1e-30f) * kLog2E), inverse_(ptx::reciprocal(cap_)) {}
+
+  QUIRE_DEVICE float operator()(float score) const {
+    const float x = score * inverse_, square = x * x;
+    const float series = __fmul_rn(score, fmaf(square, fmaf(square, 2.f / 15, -1.f / 3), 1));
+    const float whole = fmaf(ptx::reciprocal(ptx::exp2(x * (2 * kLog2E)) + 1), -2 * cap_, cap_);
+    return square < 1.f / 64 ? series : whole;
+  }
+
+ private:
+  float cap_, inverse_;
+};
 
 template <class Variant, class Fragment>
 class Softmax {
@@ -28,7 +50,11 @@ class Softmax {
       : params_(&params), piece_(&piece), first_row_(first_row) {
     scale_ = params.softmax_scale * params.q_descale.at(piece.request, piece.kv_head, 1) *
              params.k_descale.at(piece.request, piece.kv_head, 1) * (gain * kLog2E);
-    plain_ = shaped() ? Range{0, 0} : mask().unmasked();
+    // Scaling inside the exponential takes a positive scale. It is also given up for a whole warp
+    // at a huge score, which batch invariance must not notice.
+    const bool shaped =
+        params.softcap > 0 || params.alibi_slopes.data || !(scale_ > 0) || params.layer.invariant;
+    plain_ = shaped ? Range{0, kAllShaped} : mask().unmasked();
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) maximum[r] = kNoMaximum, sum[r] = 0;
   }
@@ -40,7 +66,7 @@ class Softmax {
     tile_scale_ = scale_;
     if (!plain_.holds(first_key, kKeys)) [[unlikely]] {
       const int lane_key = first_key + Fragment::lane_offset();
-      if (shaped()) shape(scores, lane_key), tile_scale_ = 1;
+      if (plain_.end == kAllShaped) shape(scores, lane_key), tile_scale_ = 1;
       if (!mask().unmasked().holds(first_key, kKeys)) hide(scores, lane_key);
     }
     raise_maxima(scores);
@@ -74,16 +100,13 @@ class Softmax {
   }
 
  private:
-  // Other scores are scaled inside the exponential, which takes a positive scale.
-  QUIRE_DEVICE bool shaped() const {
-    return params_->softcap > 0 || params_->alibi_slopes.data || !(scale_ > 0);
-  }
+  static constexpr int kAllShaped = -8 * kMaxLength;  // An end of `plain_` that no mask gives.
 
   QUIRE_DEVICE Mask<Variant> mask() const { return {params_->layer, *piece_}; }
 
   // Each row decides alone, so its bits do not depend on the rows that share its warp.
   template <int kScores>
-  QUIRE_DEVICE void raise_maxima(const float (&scores)[kScores]) {
+  QUIRE_DEVICE void raise_maxima(float (&scores)[kScores]) {
     float chains[2 * kRows], top[kRows];  // Two to a row, which covers the latency of a step.
     QUIRE_UNROLL
     for (int i = 0; i < kScores; ++i) {
@@ -97,18 +120,30 @@ class Softmax {
     }
     bool any = false;
     QUIRE_UNROLL
-    for (int r = 0; r < kRows; ++r) any |= (top[r] *= tile_scale_) > maximum[r] + kWeightLimit;
+    for (int r = 0; r < kRows; ++r) {
+      top[r] = __fmul_rn(top[r], tile_scale_);
+      any |= top[r] - maximum[r] > kWeightLimit;
+    }
     raised_ = __any_sync(~0u, any);
     if (!raised_) [[likely]]
       return;
+    bool huge = false;
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const float tile = across_row<Fragment>(top[r], [](float a, float b) { return fmaxf(a, b); });
-      const float raised = tile > maximum[r] + kWeightLimit ? tile - kTopWeight : maximum[r];
+      const bool rises = tile - maximum[r] > kWeightLimit, exact = fabsf(tile) >= kHugeScore;
+      const float raised = !rises ? maximum[r] : exact ? tile : tile - kTopWeight;
+      huge |= rises && exact;
       shrink_[r] = ptx::exp2(maximum[r] - raised);
       maximum[r] = raised;
       sum[r] *= shrink_[r];
     }
+    if (!__any_sync(~0u, huge)) [[likely]]
+      return;
+    QUIRE_UNROLL
+    for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], tile_scale_);
+    tile_scale_ = 1;
+    plain_ = {0, kAllShaped};
   }
 
   QUIRE_DEVICE QueryRow query(int r) const {
@@ -123,17 +158,12 @@ class Softmax {
   // Scale, then softcap, then ALiBi.
   template <int kScores>
   QUIRE_DEVICE void shape(float (&scores)[kScores], int lane_key) const {
-    const float scale =
-        params_->softcap > 0 ? 2 * scale_ * ptx::reciprocal(params_->softcap) : scale_;
     QUIRE_UNROLL
-    for (int i = 0; i < kScores; ++i) scores[i] *= scale;
+    for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], scale_);
     if (params_->softcap > 0) {
-      // tanh(x) = 1 - 2 / (e^2x + 1). The hardware's tanh has only 11 bits.
-      const float cap = params_->softcap * kLog2E;
+      const Softcap softcap(params_->softcap);
       QUIRE_UNROLL
-      for (int i = 0; i < kScores; ++i) {
-        scores[i] = fmaf(ptx::reciprocal(ptx::exp2(scores[i]) + 1), -2 * cap, cap);
-      }
+      for (int i = 0; i < kScores; ++i) scores[i] = softcap(scores[i]);
     }
     if (!params_->alibi_slopes.data) return;
     QUIRE_UNROLL

@@ -16,6 +16,7 @@ QUIRE_DEVICE uint32_t shared_address(const void* pointer) {
 }
 
 // From sm_90 on, a kernel starts once every block of the one before has called this or has ended.
+// Only before one of Quire's own kernels may this come ahead of the wait.
 QUIRE_DEVICE void release_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -29,6 +30,10 @@ QUIRE_DEVICE void await_predecessor() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Another library's kernel may take its release to mean that all kernels before this one have
+// ended.
+QUIRE_DEVICE void await_and_release() { await_predecessor(), release_successor(); }
 
 // Without waiting, makes visible what is known to have been written: the schedule, since the plan
 // kernel releases nobody, and whatever the predecessor awaited before it released this kernel.

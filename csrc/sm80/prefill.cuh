@@ -47,8 +47,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   static const Params& prepare(const Params& params) { return params; }
 
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
-    ptx::await_predecessor();
-    ptx::release_successor();  // After the wait, which decode relies on.
+    ptx::await_and_release();  // In this order, which decode relies on.
     if (!PrefillQueue::has_work(params)) return;
     for (const Piece* last = nullptr;; last = &shared.piece) {
       if (threadIdx.x == 0) shared.piece = PrefillQueue::next(params, last);

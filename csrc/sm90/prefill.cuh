@@ -36,8 +36,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     Producer<Config>(params, shared).run();
   } else {
     ptx::grow_registers<Config::kConsumerRegisters>();
-    ptx::await_predecessor();
-    ptx::release_successor();  // After the wait, which decode relies on.
+    ptx::await_and_release();  // In this order, which decode relies on.
     Consumer<Config>(params.attention, shared).run();
   }
 }

@@ -28,12 +28,16 @@ struct Ring {
     for (ptx::Barrier& barrier : empty) barrier.init(reading_warps * (kEveryLane ? 32 : 1));
   }
 
-  QUIRE_DEVICE void await_empty(Cursor at) { empty[at.stage].await(at.parity ^ 1); }
+  // A writer's lanes meet after the wait. One that was still polling when another had refilled the
+  // stage could miss the whole phase, and wait for ever.
+  QUIRE_DEVICE void await_empty(Cursor at) { empty[at.stage].await(at.parity ^ 1), __syncwarp(); }
   QUIRE_DEVICE bool is_full(Cursor at) { return full[at.stage].ended(at.parity); }
   QUIRE_DEVICE void await_full(Cursor at) { full[at.stage].await(at.parity); }
 
   // For warps that wait for most of a piece.
-  QUIRE_DEVICE void await_empty_idly(Cursor at) { empty[at.stage].await_idly(at.parity ^ 1); }
+  QUIRE_DEVICE void await_empty_idly(Cursor at) {
+    empty[at.stage].await_idly(at.parity ^ 1), __syncwarp();
+  }
   QUIRE_DEVICE void await_full_idly(Cursor at) { full[at.stage].await_idly(at.parity); }
 
   QUIRE_DEVICE void publish(Cursor& at) { arrive(full[at.stage]), at.advance(); }

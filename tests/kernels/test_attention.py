@@ -121,6 +121,39 @@ def test_scores_far_from_zero(tier):
     case.check(tier)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(FP16, 3584), (FP16, 65504), (BF16, 3584), (BF16, 1e17)], ids=label
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_equal_huge_scores_average_the_values(tier, dtype, size, sign):
+    case = Case([(1, 300), (40, 90)], dtype=dtype, q=constant(size), k=constant(sign * size))
+    out, _ = Layer(case.but(v=constant(1)), tier.place).run(tier)
+    oracle.assert_rows_close(out, torch.ones_like(out, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
+def test_one_huge_score_takes_all_the_weight_of_its_own_row(tier, dtype):
+    """It comes after ordinary tiles, and in a tile whose other rows stay ordinary."""
+
+    def spiked(keys, heads, size):
+        k = torch.randn(keys, heads, size)
+        k[..., 0], k[200, :, 0] = 0, 30000
+        return k
+
+    def first_head(tokens, heads, size):
+        q = torch.randn(tokens, heads, size)
+        q[..., 0], q[:, 0, 0] = 0, 30000
+        return q
+
+    torch.manual_seed(0)
+    Case([(1, 700), (40, 400)], dtype=dtype, q=first_head, k=spiked).check(tier)
+
+
+@pytest.mark.parametrize("softcap", [1e-3, 8.0, 300.0, 1e4, 1e6, 1e30])
+def test_a_softcap_of_any_size(tier, softcap):
+    Case([(1, 300), (40, 90)], dtype=FP16, softcap=softcap, lse=True).check(tier)
+
+
 def test_a_sink_that_leaves_the_keys_almost_nothing(tier):
     """The outputs run from 1e-28 down past the least normal number."""
     case = Case([(1, 700), (20, 300)], (16, 2), sinks=True, lse=True, q=constant(0), v=constant(96))

@@ -5,6 +5,7 @@ about speed, memory fences, or the PTX text itself.
 """
 
 from contextlib import contextmanager
+from ctypes import CDLL
 from functools import cache
 from importlib.util import module_from_spec, spec_from_file_location
 from unittest.mock import patch
@@ -26,6 +27,11 @@ def load():
     module = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def last_kernel_released_early():
+    """Whether it would have let the next kernel start before the one ahead of it had ended."""
+    return bool(CDLL(load().__file__).last_kernel_released_early())
 
 
 @cache

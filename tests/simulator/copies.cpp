@@ -66,7 +66,7 @@ void Barrier::receive(int bytes) {
 }
 
 void Barrier::await(int parity) {
-  while (phase_ % 2 == parity) sleep_until_changed(phase_);
+  for (dawdle(); phase_ % 2 == parity; dawdle()) sleep_until_changed(phase_);
 }
 
 void load_box(void* to, const CUtensorMap& map, Barrier& barrier, std::array<int, 4> corner) {

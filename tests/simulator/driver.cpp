@@ -64,3 +64,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
   }
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
+
+extern "C" [[gnu::visibility("default")]] int last_kernel_released_early() {
+  return sim::released_early();
+}

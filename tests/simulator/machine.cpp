@@ -4,7 +4,9 @@
 #include <ucontext.h>
 
 #include <bitset>
+#include <cstdlib>
 #include <random>
+#include <utility>
 #include <vector>
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -19,10 +21,10 @@ struct Thread {
   jmp_buf place;
   const uint16_t* awaited;
   uint16_t seen;
-  bool started, running;
+  bool started, running, slow, delayed;
   alignas(16) char stack[256 * 1024];
 
-  bool ready() const { return running && (!awaited || *awaited != seen); }
+  bool ready() const { return running && !delayed && (!awaited || *awaited != seen); }
 };
 
 struct Warp {
@@ -42,16 +44,18 @@ struct Block {
   NamedBarrier barriers[16] = {};
   std::vector<std::function<void()>> events;
   int running = 0, shared_bytes = 0;
+  bool awaited = false;
 };
 
 Thread threads[kMaxThreads];
 Block block;
 jmp_buf scheduler;
 const std::function<void()>* body;
-std::minstd_rand random;
+const char* const seed = getenv("QUIRE_TEST_SEED");
+std::minstd_rand random(seed ? atoi(seed) : 1);
 std::string failure;
 uint64_t blocks_run = 0;
-bool awaited_predecessor;
+bool awaited_predecessor, released_before_waiting;
 
 Thread& self() { return threads[threadIdx.x]; }
 
@@ -113,17 +117,37 @@ bool run_some_warp() {
   return false;
 }
 
+// Ends the delays of one warp, and says whether any had one.
+bool wake_some_warp() {
+  const int warps = blockDim.x / 32, first = random() % warps;
+  bool woken = false;
+  for (int i = 0; i < warps && !woken; ++i) {
+    Thread* lanes = threads + (first + i) % warps * 32;
+    for (int lane = 0; lane < 32; ++lane) woken |= std::exchange(lanes[lane].delayed, false);
+  }
+  return woken;
+}
+
+// Half the warps have no slow lane. The others have all, all but the first, the first, or any.
+uint32_t draw_slow_lanes() {
+  const uint32_t kinds[] = {~0u, ~1u, 1u, uint32_t(random())};
+  return coin() ? 0 : kinds[random() / 16 % 4];
+}
+
 void run_block(int shared_bytes) {
   ++blocks_run;
   block = {.running = int(blockDim.x), .shared_bytes = shared_bytes};
   memset(shared_memory, kPoison, shared_bytes);
-  for (unsigned i = 0; i < blockDim.x; ++i) {
+  for (unsigned i = 0, slow_lanes = 0; i < blockDim.x; ++i) {
+    if (i % 32 == 0) slow_lanes = draw_slow_lanes();
+    threads[i].slow = slow_lanes >> i % 32 & 1;
+    threads[i].delayed = false;
     threads[i].running = true;
     threads[i].awaited = nullptr;
   }
   while (block.running && failure.empty()) {
     if (coin()) run_event();
-    if (!run_some_warp() && !run_event()) failure = "deadlock";
+    if (!run_some_warp() && !run_event() && !wake_some_warp()) failure = "deadlock";
   }
   if (!failure.empty()) return;
   if (!block.events.empty()) failure = "the block ended with a copy in flight";
@@ -170,7 +194,7 @@ void arrive(Arrival* const* lanes) {
 std::string run_grid(int blocks, int count, int shared_bytes, const std::function<void()>& kernel) {
   gridDim = blocks, blockDim = count, body = &kernel;
   failure.clear();
-  awaited_predecessor = false;
+  awaited_predecessor = released_before_waiting = false;
   const bool backwards = coin();
   for (int i = 0; i < blocks; ++i) {
     blockIdx = backwards ? blocks - 1 - i : i;
@@ -197,9 +221,19 @@ void sleep_until_changed(const uint16_t& counter) {
   yield();
 }
 
+void dawdle() {
+  if (!self().slow || !coin()) return;
+  self().delayed = true;
+  yield();
+}
+
 void later(std::function<void()> event) { block.events.push_back(std::move(event)); }
 
-void note_predecessor_awaited() { awaited_predecessor = true; }
+void note_predecessor_awaited() { awaited_predecessor = block.awaited = true; }
+
+void note_successor_released() { released_before_waiting |= !block.awaited; }
+
+bool released_early() { return released_before_waiting; }
 
 uint32_t shared_offset(const void* pointer, int bytes, int alignment) {
   const int64_t offset = static_cast<const char*>(pointer) - shared_memory;
@@ -238,6 +272,7 @@ void named_barrier(int id, int count, bool wait) {
   Arrival mine = {block.barriers[id], unsigned(count), 0};
   meet<Arrival, arrive>(mine);
   if (wait && mine.barrier.phase == mine.phase) sleep_until_changed(mine.barrier.phase);
+  dawdle();
 }
 
 }  // namespace sim

@@ -1,5 +1,6 @@
 // A GPU's threads as fibers. Blocks run one after another, and their warps in a seeded random
-// order, so code that leans on timing gives wrong numbers or a reported deadlock.
+// order. Some warps and lanes of each block are slow, and fall as far behind at a barrier as the
+// others let them. Code that leans on timing thus gives wrong numbers or a reported deadlock.
 #pragma once
 
 #include <cstdint>
@@ -38,10 +39,17 @@ uint64_t block_serial();
 
 void sleep_until_changed(const uint16_t& counter);
 
+// A slow thread may stop here until no other can go on.
+void dawdle();
+
 // Runs `event` at some later time, as a copy engine would.
 void later(std::function<void()> event);
 
 void note_predecessor_awaited();
+void note_successor_released();
+
+// Whether a block of the last kernel released its successor before it had waited.
+bool released_early();
 
 extern char shared_memory[kMaxSharedBytes];
 

@@ -72,9 +72,10 @@ Storage& shared_memory() {
 }
 
 inline uint32_t shared_address(const void* pointer) { return sim::shared_offset(pointer, 1, 1); }
-inline void release_successor() {}
+inline void release_successor() { sim::note_successor_released(); }
 inline void forget_stale_reads() {}
 inline void await_predecessor() { sim::note_predecessor_awaited(); }
+inline void await_and_release() { await_predecessor(), release_successor(); }
 
 using sim::Barrier, sim::commit_copies, sim::commit_products, sim::load_bytes, sim::transpose;
 
