@@ -12,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 help:
 	@echo "make demo     set up .venv and generate text through vLLM; with a GPU, build the kernels first"
 	@echo "make test     set up .venv and run the tests (PYTEST_ARGS is passed on)"
-	@echo "make lint     check style and types"
+	@echo "make lint     check style, types and the direction of imports"
 	@echo "make format   format Python and C++"
 	@echo "make kernels  build the kernels in place; see docs/kernel-configs.md"
 
@@ -20,18 +20,28 @@ demo: .venv/demo.stamp
 	@if $(HAS_GPU); then $(BUILD); fi
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.stamp
+test: .venv/dev.stamp build/test-prefill.conf build/test-decode.conf
 	@if $(HAS_GPU); then \
-	  VLLM_CHUNK_PREFILL_CONFIG=tests/configs/prefill.conf \
-	  VLLM_PAGED_DECODE_CONFIG=tests/configs/decode.conf \
-	  QUIRE_DTYPES="$$(cat tests/configs/dtypes.txt)" $(BUILD); \
+	  VLLM_CHUNK_PREFILL_CONFIG=build/test-prefill.conf \
+	  VLLM_PAGED_DECODE_CONFIG=build/test-decode.conf \
+	  QUIRE_DTYPES="$$(cat tests/configs/dtypes.txt),fp16:fp8_e5m2" $(BUILD) && \
+	  $(BIN)/python -m pytest $(PYTEST_ARGS); \
+	else \
+	  $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup $(PYTEST_ARGS); \
 	fi
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# On a GPU the kernel tests need their own variants, and the engine tests the default ones.
+build/test-prefill.conf: tests/configs/prefill.conf configs/chunk_prefill_default.conf
+build/test-decode.conf: tests/configs/decode.conf configs/paged_decode_default.conf
+build/test-prefill.conf build/test-decode.conf:
+	@mkdir -p build
+	@cat $^ > $@
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: .venv/dev.stamp

@@ -1,5 +1,6 @@
 """The `tier` fixture runs one test on PyTorch, on the simulated kernels and on a GPU."""
 
+import os
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -17,12 +18,24 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sm_count(n): how many SMs the simulated GPU has")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        import torch
+
+        torch.set_num_threads(1)  # The other workers have the other cores.
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the marks in the same hook.
+def pytest_collection_modifyitems(items):
+    """One worker runs all engine tests: they share a child process, and engines are large."""
+    for item in items:
+        if item.path.parent.name == "engine":
+            item.add_marker(pytest.mark.xdist_group("engine"))
 
 
 @dataclass
 class Tier:
     name: str
-    device: object  # vllm_plugin.device.Device
+    device: object  # vllm_plugin.runtime.device.Device
 
     @property
     def place(self):
@@ -49,19 +62,12 @@ class Tier:
     @contextmanager
     def serving(self):
         """Assert that this tier serves what the block calls, and wait for the result."""
-        from vllm_plugin import FallbackError
-
         if not self.kernels:
             assert self.device.module is None
             yield
             return
         launches = self.device.module.launch_count()
-        try:
-            yield
-        except FallbackError as error:
-            if self.gpu:
-                pytest.skip(f"the kernels were not built from tests/configs: {error}")
-            raise
+        yield  # A missing kernel raises FallbackError, as QUIRE_NO_FALLBACK is set.
         assert self.device.module.launch_count() > launches, "no kernel ran"
         self.synchronize()
 
