@@ -56,7 +56,7 @@ def refusals(*rows):
     ("k", to(FP16), "k is torch.float16; allowed are torch.bfloat16"),
     ("k", to(torch.float8_e4m3fnuz), "k is torch.float8_e4m3fnuz: the fnuz formats"),
     ("k", lambda k: k[:, :8], "block_size is 8; it must be a multiple of 16"),
-    ("k", lambda k: k[..., :100], "head_size is 100"),
+    ("k", lambda k: k[..., :100], "k's head size is 100"),
     ("k", lambda k: k[0], r"k has shape .* \(pages, block size, KV heads, head size\)"),
     ("v", lambda v: v[1:], "v has shape"),
     ("v", to(E4M3), "v is torch.float8_e4m3fn; it must be torch.bfloat16"),
@@ -74,15 +74,22 @@ def refusals(*rows):
     ("block_table", to(torch.int64), "block_table is torch.int64"),
     ("block_table", lambda table: table[:1], "block_table has shape"),
     ("block_table", every_other, "block_table has strides"),
-    ("block_scales", given((torch.zeros(1),) * 2), "block_scales go with NVFP4"),
+    (
+        "block_scales",
+        given((torch.zeros(1),) * 2),
+        "block_scales are given, but k is torch.bfloat16",
+    ),
     ("max_seqlen_q", given(-1), "max_seqlen_q is -1"),
-    ("max_seqlen_q", given(torch.tensor(20)), "max_seqlen_q is a Tensor; it must be an int"),
+    ("max_seqlen_q", given(torch.tensor(20.5)), "max_seqlen_q is 20.5; it must be an int"),
     ("max_seqlen_k", given(2**24 + 1), "max_seqlen_k is 16777217; it must be from 0 to 16777216"),
     ("num_splits", given(-1), "num_splits is -1"),
     ("softmax_scale", given(math.nan), "softmax_scale is nan"),
-    ("softcap", given(-1.0), "softcap is -1.0"),
+    ("softcap", given(math.nan), "softcap is nan"),
+    ("softcap", given(None), "softcap is None; it must be a number"),
     ("window_size", given([4]), r"window_size is \[4\]"),
-    ("window_size", given([-2, 0]), r"window is \(-2, 0\)"),
+    ("window_size", given((1.5, 0)), r"window_size is \(1.5, 0\)"),
+    ("window_size", given(4), "window_size is 4"),
+    ("softmax_scale", given("1"), "softmax_scale is '1'"),
     ("alibi_slopes", lambda slopes: slopes[:3], r"alibi_slopes .* must broadcast to \(2, 4\)"),
     ("alibi_slopes", to(BF16), "alibi_slopes is torch.bfloat16; it must be torch.float32"),
     ("s_aux", lambda sinks: sinks[:2], "sinks has shape"),
@@ -101,7 +108,6 @@ def test_attention_refuses(tier, name, spoil, message):
     ("q", shifted, "q starts 2 bytes past a multiple of 16"),
     ("out", shifted, "out starts 2 bytes"),
     ("k", padded_rows, r"k has strides .* multiples of 8 \(16 bytes\)"),
-    ("v", lambda v: v[:1].expand_as(v), "v has strides .* positive multiples"),
 )
 def test_kernels_refuse_what_they_cannot_load(kernel_tier, name, spoil, message):
     arguments = Layer(CASE, kernel_tier.place).flash_arguments()
@@ -178,7 +184,8 @@ def test_nvfp4_views_refuse_other_caches():
     ("v", padded_rows, "v has strides"),
     ("block_table", lambda table: table[:1], "block_table has shape"),
     ("sinks", given([0.0] * 4), "sinks is a list"),
-    ("softcap", given(-1.0), "softcap is -1.0"),
+    ("softcap", given(math.nan), "softcap is nan"),
+    ("softcap", given(None), "softcap is None; it must be a number"),
 )
 def test_a_good_layer_does_not_vouch_for_the_next(kernel_tier, name, spoil, message):
     layer = Layer(CASE, kernel_tier.place)

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from ..catalog.selection import MAX_DECODE_QUERIES
-from ..core import checks
+from ..core import checks, scalars
 from ..core.call import Batch, Call
-from ..core.formats import FP8_DTYPES
-from ..core.spec import MAX_REQUESTS, QUANTISED_DTYPES, AttentionSpec
+from ..core.spec import FP8_DTYPES, MAX_LENGTH, MAX_REQUESTS, AttentionSpec
 from ..runtime import fallback, validation
 from ..runtime.device import Device, device_at
 from ..runtime.launch import Launcher, launcher_for
@@ -36,7 +35,7 @@ class Plan:
 
 def workspace_bytes(spec: AttentionSpec, max_requests: int, device: torch.device) -> int:
     """The size of a workspace that fits any step of up to `max_requests` requests."""
-    checks.check_count("max_requests", max_requests, MAX_REQUESTS)
+    max_requests = scalars.count("max_requests", max_requests, MAX_REQUESTS)
     target = device_at(torch.empty(0, device=device).device)
     launchers = (launcher_for(target, spec, n, 0) for n in range(1, MAX_DECODE_QUERIES + 2))
     return max(each.partial_bytes + each.schedule_bytes(max_requests) for each in launchers)
@@ -65,7 +64,7 @@ def plan_attention(
         seqused_k=seqused_k,
         cu_seqlens_k=cu_seqlens_k,
     )
-    checks.check_count("num_splits", num_splits)
+    num_splits = scalars.count("num_splits", num_splits)
     plan = prepare(spec, batch, sm_margin)
     launcher = plan.launcher
     if not plan.launches:
@@ -91,7 +90,8 @@ def renew(plan: Plan) -> None:
 def prepare(spec: AttentionSpec, batch: Batch, sm_margin: int) -> Plan:
     """Check a step and choose its kernels. The schedule is still to be made."""
     checks.check_batch(spec, batch)
-    checks.check_count("sm_margin", sm_margin)
+    batch.max_seqlen_q = scalars.count("max_seqlen_q", batch.max_seqlen_q, MAX_LENGTH)
+    sm_margin = scalars.count("sm_margin", sm_margin)
     device = device_at(batch.cu_seqlens_q.device)
     device.raise_fault()
     return Plan(spec, batch, device, launcher_for(device, spec, batch.max_seqlen_q, sm_margin))
@@ -124,6 +124,12 @@ def run_attention(
         q = q.to(spec.dtype)  # Exact.
     if out is None:
         out = q.new_empty((tokens, spec.num_heads, spec.head_size_v))
+    elif isinstance(out, Tensor) and out.data_ptr() == q.data_ptr() and out.stride() == q.stride():
+        # Several blocks may read a query, and one may write its row before another has begun.
+        q = q.clone()
+    if softmax_scale is None:
+        softmax_scale = spec.head_size**-0.5
+    softcap = scalars.real("softcap", softcap)
     call = Call(
         q=q,
         k=k,
@@ -132,8 +138,8 @@ def run_attention(
         lse=q.new_empty((spec.num_heads, tokens), dtype=torch.float32) if spec.lse else None,
         block_table=block_table,
         block_scales=checks.scale_bytes(block_scales),
-        softmax_scale=spec.head_size**-0.5 if softmax_scale is None else softmax_scale,
-        softcap=softcap,
+        softmax_scale=scalars.real("softmax_scale", softmax_scale),
+        softcap=0.0 if softcap < 0 else softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         q_descale=q_descale,
@@ -141,17 +147,22 @@ def run_attention(
         v_descale=v_descale,
     )
     layout = [batch.size, quantised_q, *call.layout()]
-    params = plan.launcher.recall(layout)
-    if params is None:
+    params, guard = plan.launcher.recall(layout)
+    if guard is None:
         checks.check_call(spec, batch, call)
+        guard = checks.OutputGuard(call)
+    guard.check(call)
     # vLLM passes a layer's scales whatever its cache holds.
     if not quantised_q:
         call.q_descale = None
-    if spec.kv_dtype not in QUANTISED_DTYPES:
+    if not spec.format.quantised:
         call.k_descale = call.v_descale = None
 
     if validation.wanted(validate, device):
         _validate(plan, call)
+        validation.check_scales(
+            q_descale=call.q_descale, k_descale=call.k_descale, v_descale=call.v_descale
+        )
     if plan.launcher.gap:
         device.allow_fallback(plan.launcher.gap)
         fallback.attend(spec, batch, call, validation.read_requests(spec, batch, call))
@@ -159,7 +170,7 @@ def run_attention(
         assert plan.schedule is not None and plan.partials is not None
         if params is None:
             checks.check_call_alignment(call)
-            params = plan.launcher.describe(call, batch.size, layout)
+            params = plan.launcher.describe(call, batch.size, layout, guard)
         plan.launcher.run(params, call, plan.schedule, plan.partials)
     else:
         _attend_to_nothing(plan, call)

@@ -5,12 +5,11 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.call import Write
-from ..core.formats import NVFP4_BLOCK
-from ..core.spec import QUANTISED_DTYPES
-from ..runtime import fallback, launch, validation
-from ..runtime.device import device_at
+from ..core.formats import NVFP4
+from ..core.spec import dtype_of
+from ..runtime.writer import writer_for
 
-_BLOCK_BYTES = NVFP4_BLOCK // 2 + 1  # Its values and its scale.
+_BLOCK_BYTES = NVFP4.row_bytes(NVFP4.scale_block)  # Its values and its scale.
 
 
 def write_kv_cache(
@@ -48,24 +47,7 @@ def write_kv_cache(
         k_scale=k_scale,
         v_scale=v_scale,
     )
-    checks.check_write(write)
-    if key_cache.dtype not in QUANTISED_DTYPES:
-        write.k_scale = write.v_scale = None
-    device = device_at(key.device)
-    device.raise_fault()
-    if validation.wanted(validate, device):
-        validation.check_slots(write)
-    if not slot_mapping.shape[0]:
-        return
-    if device.gap or key.dtype == torch.float32:
-        device.allow_fallback(device.gap or "the cache writer takes bfloat16 and float16")
-        fallback.write(write)
-        validation.check_slots(write)
-    elif key_cache.shape[0]:
-        checks.check_write_alignment(write)
-        launch.write(device, write)
-    elif not device.capturing():
-        validation.check_slots(write)
+    writer_for(write)(write, validate)
 
 
 def nvfp4_views(kv_cache: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]]:
@@ -77,7 +59,7 @@ def nvfp4_views(kv_cache: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]
     """
     checks.check_rank("kv_cache", kv_cache, "pages", "2 x KV heads", "block size", "bytes per head")
     pages, slots, block_size, width = kv_cache.shape
-    if kv_cache.dtype != torch.uint8 or slots % 2 or width % _BLOCK_BYTES:
+    if kv_cache.dtype != dtype_of(NVFP4) or slots % 2 or width % _BLOCK_BYTES:
         raise ValueError(
             f"kv_cache is {kv_cache.dtype} of shape {tuple(kv_cache.shape)}; an NVFP4 cache is "
             "torch.uint8 (pages, 2 x KV heads, block size, 9/16 x head size)"

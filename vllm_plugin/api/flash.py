@@ -1,54 +1,28 @@
 """The two functions of `vllm.vllm_flash_attn`, with the same arguments and meaning."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..core import checks
+from ..core import checks, scalars
 from ..core.call import Batch
-from ..core.formats import FP8_DTYPES
-from ..core.spec import MAX_LENGTH, QUERY_DTYPES, AttentionSpec
-from .attention import Plan, prepare, run_attention
-
-
-@dataclass(frozen=True, slots=True)
-class _Origin:
-    """What a schedule was made from. It rides on the tensor, whose contents the host can't read."""
-
-    plan: Plan  # Keeps the lengths alive, so that their addresses identify them.
-    num_splits: int
-    sm_margin: int
-
-
-def _identity(plan: Plan, num_splits: int) -> tuple[object, ...]:
-    batch = plan.batch
-    lengths = None if batch.seqused_k is None else batch.seqused_k.data_ptr()
-    addresses = (batch.cu_seqlens_q.data_ptr(), lengths)
-    return plan.launcher.signature, batch.size, batch.max_seqlen_q, num_splits, addresses
-
-
-def _make_schedule(plan: Plan, num_splits: int) -> Tensor:
-    words = -(-plan.launcher.schedule_bytes(plan.batch.size) // 4)
-    schedule = torch.empty(words, dtype=torch.int32, device=plan.device.place)
-    if plan.launches:
-        plan.launcher.plan(plan.launcher.describe_step(plan.batch, num_splits, schedule))
-    return schedule
+from ..core.spec import (
+    FP8_DTYPES,
+    MAX_LENGTH,
+    QUERY_DTYPES,
+    AttentionSpec,
+    check_head_size,
+    check_kv_dtype,
+    format_of,
+)
+from . import varlen
 
 
 def _refuse(**unsupported: bool) -> None:
     for name, given in unsupported.items():
         if given:
             raise NotImplementedError(f"Quire does not support {name}; leave it at its default")
-
-
-def _window(window_size: Sequence[int] | None) -> tuple[int, int]:
-    if window_size is None:
-        return -1, -1
-    if len(window_size) != 2:
-        raise ValueError(f"window_size is {window_size}; it must be (left, right)")
-    return window_size[0], window_size[1]
 
 
 def get_scheduler_metadata(
@@ -85,8 +59,16 @@ def get_scheduler_metadata(
     )
     if torch.compiler.is_compiling():
         return cache_seqlens.new_empty(0)
-    checks.check_count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
-    checks.check_count("num_splits", num_splits)
+    batch_size = scalars.count("batch_size", batch_size)
+    max_seqlen_q = scalars.count("max_seqlen_q", max_seqlen_q, MAX_LENGTH)
+    scalars.count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
+    num_splits = scalars.count("num_splits", num_splits)
+    sm_margin = scalars.count("sm_margin", sm_margin)
+    dtype = qkv_dtype if qkv_dtype in QUERY_DTYPES else torch.bfloat16
+    check_kv_dtype("qkv_dtype", qkv_dtype, dtype)
+    headdim_v = headdim if headdim_v is None else headdim_v
+    for name, size in (("headdim", headdim), ("headdim_v", headdim_v)):
+        check_head_size(name, scalars.integer(name, size), format_of(qkv_dtype))
     checks.check_rank("cache_seqlens", cache_seqlens, "requests")
     place = cache_seqlens.device
     checks.check_tensor("cache_seqlens", cache_seqlens, (batch_size,), torch.int32, place)
@@ -97,12 +79,12 @@ def get_scheduler_metadata(
         num_heads=num_heads_q,
         num_kv_heads=num_heads_kv,
         head_size=headdim,
-        head_size_v=headdim if headdim_v is None else headdim_v,
-        dtype=qkv_dtype if qkv_dtype.itemsize > 1 else torch.bfloat16,
+        head_size_v=headdim_v,
+        dtype=dtype,
         kv_dtype=qkv_dtype,
         block_size=page_size,
         causal=causal,
-        window=_window(window_size),
+        window=scalars.window("window_size", window_size),
     )
     paged = page_size is not None
     batch = Batch(
@@ -111,34 +93,11 @@ def get_scheduler_metadata(
         seqused_k=cache_seqlens if paged else None,
         cu_seqlens_k=None if paged else _offsets(cache_seqlens),
     )
-    plan = prepare(spec, batch, sm_margin)
-    # Without pages a schedule needs the call's own cu_seqlens_k, so only the margin is kept.
-    schedule = _make_schedule(plan, num_splits) if paged else cache_seqlens.new_empty(0)
-    vars(schedule)["quire_origin"] = _Origin(plan, num_splits, sm_margin)
-    return schedule
+    return varlen.schedule_step(spec, batch, num_splits, sm_margin)
 
 
 def _offsets(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-
-
-def _plan(spec: AttentionSpec, batch: Batch, num_splits: int, metadata: Tensor | None) -> Plan:
-    checks.check_count("num_splits", num_splits)
-    if metadata is not None:
-        checks.check_rank("scheduler_metadata", metadata, "words")
-    origin: _Origin | None = getattr(metadata, "quire_origin", None)
-    plan = prepare(spec, batch, origin.sm_margin if origin else 0)
-    if plan.launches:
-        fits = (
-            origin is not None
-            and origin.plan.launches
-            and batch.seqused_k is not None
-            and _identity(origin.plan, origin.num_splits) == _identity(plan, num_splits)
-        )
-        plan.schedule = metadata if fits else _make_schedule(plan, num_splits)
-        size = plan.launcher.partial_bytes
-        plan.partials = torch.empty(size, dtype=torch.uint8, device=plan.device.place)
-    return plan
 
 
 def flash_attn_varlen_func(
@@ -208,7 +167,7 @@ def flash_attn_varlen_func(
     if fa_version not in (2, 3, 4):
         raise ValueError(f"fa_version is {fa_version}; it must be 2, 3 or 4")
     checks.check_rank("q", q, "tokens", "heads", "head size")
-    dtype, window = q.dtype, _window(window_size)
+    dtype, window = q.dtype, scalars.window("window_size", window_size)
     if dtype in FP8_DTYPES:
         unquantised = [t.dtype for t in (out, k) if t is not None and t.dtype.itemsize > 1]
         dtype = unquantised[0] if unquantised else torch.bfloat16
@@ -218,51 +177,49 @@ def flash_attn_varlen_func(
     if torch.compiler.is_compiling():
         from . import ops
 
+        max_seqlen_q = scalars.integer("max_seqlen_q", max_seqlen_q)
+        max_seqlen_k = scalars.integer("max_seqlen_k", max_seqlen_k)
+        softcap = scalars.real("softcap", softcap)
         if out is None:
-            size = v.shape[-1] * (2 if v.dtype == torch.uint8 else 1)
+            check_kv_dtype("v", v.dtype, dtype)
+            size = v.shape[-1] * format_of(v.dtype).packing
             out = q.new_empty((q.shape[0], q.shape[1], size), dtype=dtype)
-        lse = ops.attention(
+        traced_lse = ops.attention(
             *(q, k, v, out, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k, seqused_k),
             *(block_table, softmax_scale, causal, window, softcap, alibi_slopes, s_aux),
             *(q_descale, k_descale, v_descale, *(block_scales or (None, None))),
             *(return_softmax_lse, num_splits, validate),
         )
-        return (out, lse) if return_softmax_lse else out
+        return (out, traced_lse) if return_softmax_lse else out
 
-    checks.check_count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
-    spec = checks.spec_of(
-        ("k", "v"),
-        k,
-        v,
-        paged=block_table is not None,
-        num_heads=q.shape[1],
-        dtype=dtype,
-        causal=causal,
-        window=window,
-        sinks=s_aux is not None,
-        lse=return_softmax_lse,
-    )
     batch = Batch(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
         seqused_k=seqused_k,
         cu_seqlens_k=cu_seqlens_k,
     )
-    out, lse = run_attention(
-        _plan(spec, batch, num_splits, scheduler_metadata),
+    out, lse = varlen.attend(
         q,
         k,
         v,
+        batch,
+        dtype=dtype,
+        window=window,
+        scheduler_metadata=scheduler_metadata,
+        block_scales=block_scales,
+        max_seqlen_k=max_seqlen_k,
+        causal=causal,
+        return_softmax_lse=return_softmax_lse,
+        num_splits=num_splits,
         block_table=block_table,
         out=out,
         softmax_scale=softmax_scale,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        sinks=s_aux,
+        s_aux=s_aux,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
-        block_scales=block_scales,
         validate=validate,
     )
     return out if lse is None else (out, lse)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..core import checks
-from ..core.formats import FP8_DTYPES, encode_fp8
-from ..core.spec import QUERY_DTYPES
+from ..core import checks, scalars
+from ..core.codecs import encode_fp8
+from ..core.spec import FP8_DTYPES, QUERY_DTYPES
 
 
 @torch.no_grad()
@@ -24,8 +24,9 @@ def merge_attn_states(
     """Write attention over both parts' keys into `output`, as vLLM's function of this name does.
 
     Outputs are (tokens, heads, head size) and LSEs (heads, tokens); results may overwrite inputs.
-    A part whose LSE is infinite is empty, whatever its output holds, and so is the prefix from
-    token `prefill_tokens_with_context` on. An FP8 `output` stores the result / `output_scale`.
+    A part whose LSE is infinite is empty, whatever its output holds. From token
+    `prefill_tokens_with_context` on, the results are the suffix's, whatever they hold.
+    An FP8 `output` stores the result / `output_scale`.
     """
     checks.check_rank("suffix_output", suffix_output, "tokens", "heads", "head size")
     checks.check_rank("output", output, "tokens", "heads", "head size")
@@ -44,16 +45,21 @@ def merge_attn_states(
         if given is not None:
             checks.check_shape(name, given, (heads, tokens), torch.float32, place)
 
-    parts = torch.stack((prefix_lse, suffix_lse))
-    parts = parts.masked_fill(parts.isinf(), -math.inf)
+    joined = tokens
     if prefill_tokens_with_context is not None:
-        checks.check_count("prefill_tokens_with_context", prefill_tokens_with_context, tokens)
-        parts[0, :, prefill_tokens_with_context:] = -math.inf
-    shares = parts.softmax(0).transpose(1, 2)[..., None]
-    empty = parts.isinf().transpose(1, 2)[..., None]
-    merged = (shares * torch.stack((prefix_output, suffix_output))).masked_fill(empty, 0).sum(0)
-    output.copy_(
-        merged if output_scale is None else encode_fp8(merged / output_scale, output.dtype)
-    )
-    if output_lse is not None:
-        output_lse.copy_(parts.logsumexp(0))
+        joined = scalars.count("prefill_tokens_with_context", prefill_tokens_with_context, tokens)
+
+    with torch.autocast(place.type, enabled=False):
+        parts = torch.stack((prefix_lse, suffix_lse))
+        parts = parts.masked_fill(parts.isinf(), -math.inf)
+        shares = parts.softmax(0).transpose(1, 2)[..., None]
+        empty = parts.isinf().transpose(1, 2)[..., None]
+        merged = (shares * torch.stack((prefix_output, suffix_output))).masked_fill(empty, 0).sum(0)
+        merged[joined:] = suffix_output[joined:]
+        if output_lse is not None:
+            output_lse.copy_(
+                torch.cat((parts[..., :joined].logsumexp(0), suffix_lse[:, joined:]), 1)
+            )
+        output.copy_(
+            merged if output_scale is None else encode_fp8(merged / output_scale, output.dtype)
+        )

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import cache, flash
+from ..core.call import Batch, Write
+from ..core.checks import scale_bytes
+from ..runtime.writer import writer_for
+from . import varlen
 
 
 def _pair(k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    return None if k is None or v is None else (k, v)
+    return None if k is None or v is None else scale_bytes((k, v))
 
 
 @torch.library.custom_op("quire::attention", mutates_args=("out",))
@@ -43,32 +46,37 @@ def attention(
     validate: bool | None,
 ) -> Tensor:
     """Fills `out`, and returns the LSE, which is empty unless it is asked for."""
-    result = flash.flash_attn_varlen_func(
+    batch = Batch(
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        seqused_k=seqused_k,
+        cu_seqlens_k=cu_seqlens_k,
+    )
+    _, lse = varlen.attend(
         q,
         k,
         v,
-        max_seqlen_q,
-        cu_seqlens_q,
-        max_seqlen_k,
-        cu_seqlens_k,
-        seqused_k,
-        softmax_scale=softmax_scale,
+        batch,
+        dtype=out.dtype if q.itemsize == 1 else q.dtype,
+        window=(window_size[0], window_size[1]),
+        scheduler_metadata=None,
+        block_scales=_pair(k_block_scales, v_block_scales),
+        max_seqlen_k=max_seqlen_k,
         causal=causal,
-        window_size=window_size,
+        return_softmax_lse=return_softmax_lse,
+        num_splits=num_splits,
+        block_table=block_table,
+        out=out,
+        softmax_scale=softmax_scale,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        block_table=block_table,
-        return_softmax_lse=return_softmax_lse,
-        out=out,
+        s_aux=s_aux,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
-        num_splits=num_splits,
-        s_aux=s_aux,
-        block_scales=_pair(k_block_scales, v_block_scales),
         validate=validate,
     )
-    return result[1] if return_softmax_lse else q.new_empty(0, dtype=torch.float32)
+    return q.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 
 @attention.register_fake
@@ -94,14 +102,14 @@ def write_kv_cache(
     v_block_scales: Tensor | None,
     validate: bool | None,
 ) -> None:
-    cache.write_kv_cache(
-        key,
-        value,
-        key_cache,
-        value_cache,
-        slot_mapping,
+    write = Write(
+        key=key,
+        value=value,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        slot_mapping=slot_mapping,
         k_scale=k_scale,
         v_scale=v_scale,
         block_scales=_pair(k_block_scales, v_block_scales),
-        validate=validate,
     )
+    writer_for(write)(write, validate)

@@ -1,10 +1,20 @@
 """The arguments of one attention call, as checks, kernels and the fallback all take them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 ALIGNMENT = 16  # Of TMA, cp.async and vector stores.
+
+
+def _forms(tensors: Iterable[object]) -> list[object]:
+    return [
+        (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT)
+        if isinstance(x, Tensor)
+        else type(x)
+        for x in tensors
+    ]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -54,13 +64,7 @@ class Call:
 
     def layout(self) -> list[object]:
         """All that is checked of a call. The layers of a step differ only in their addresses."""
-        forms = [
-            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT)
-            if isinstance(x, Tensor)
-            else type(x)
-            for x in self.tensors()
-        ]
-        return [self.softmax_scale, self.softcap, *forms]
+        return [self.softmax_scale, self.softcap, *_forms(self.tensors())]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -75,3 +79,22 @@ class Write:
     block_scales: tuple[Tensor, Tensor] | None
     k_scale: Tensor | None
     v_scale: Tensor | None
+
+    def tensors(self) -> dict[str, Tensor | None]:
+        """By their names in WriteParams and its Cache."""
+        k_scales, v_scales = self.block_scales or (None, None)
+        return {
+            "key": self.key,
+            "value": self.value,
+            "k": self.key_cache,
+            "v": self.value_cache,
+            "k_scales": k_scales,
+            "v_scales": v_scales,
+            "slots": self.slot_mapping,
+            "k_scale": self.k_scale,
+            "v_scale": self.v_scale,
+        }
+
+    def layout(self) -> list[object]:
+        """All that is checked of a write."""
+        return _forms(self.tensors().values())

@@ -5,26 +5,26 @@ They run in every call, so a message is only built once a check has failed.
 
 import math
 from functools import lru_cache
-from numbers import Integral
 
 import torch
 from torch import Tensor
 
+from . import overlap, settings
 from .call import ALIGNMENT, Batch, Call, Write
-from .formats import NVFP4_BLOCK
-from .spec import MAX_LENGTH, MAX_REQUESTS, QUERY_DTYPES, AttentionSpec, check_kv_dtype
+from .spec import (
+    MAX_LENGTH,
+    MAX_REQUESTS,
+    QUERY_DTYPES,
+    AttentionSpec,
+    check_head_size,
+    check_kv_dtype,
+    format_of,
+)
 
 _SCALE_ALIGNMENT = 4
 _MAX_TOKEN_STRIDE = 1 << 31  # Bytes.
 
 _cached_spec = lru_cache(maxsize=256)(AttentionSpec)
-
-
-def check_count(name: str, value: int, limit: int = (1 << 31) - 1) -> None:
-    if not isinstance(value, (int, Integral)):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be an int")
-    if not 0 <= value <= limit:
-        raise ValueError(f"{name} is {value}; it must be from 0 to {limit}")
 
 
 def check_rank(name: str, tensor: Tensor, *axes: str) -> None:
@@ -80,9 +80,9 @@ def _check_aligned(name: str, tensor: Tensor, token_axis: int, alignment: int = 
     if offset := tensor.data_ptr() % alignment:
         raise ValueError(f"{name} starts {offset} bytes past a multiple of {alignment}; align it")
     for axis in range(len(strides) - 1):
-        if (not strides[axis] or strides[axis] * itemsize % alignment) and shape[axis] > 1:
+        if strides[axis] * itemsize % alignment and shape[axis] > 1:
             raise ValueError(
-                f"{name} has strides {strides}; all but the last must be positive multiples of "
+                f"{name} has strides {strides}; all but the last must be multiples of "
                 f"{alignment // itemsize} ({alignment} bytes)"
             )
     if strides[token_axis] * itemsize >= _MAX_TOKEN_STRIDE and shape[token_axis] > 1:
@@ -105,12 +105,15 @@ def spec_of(
     """The spec that keys and values imply, for the functions that are not given one."""
     _check_kv_rank(names, k, v, paged)
     check_kv_dtype(names[0], k.dtype, dtype)
-    shape, packing = k.shape, 2 if k.dtype == torch.uint8 else 1
+    shape, format = k.shape, format_of(k.dtype)
+    size, size_v = shape[-1] * format.packing, v.shape[-1] * format.packing
+    check_head_size(f"{names[0]}'s head size", size, format)
+    check_head_size(f"{names[1]}'s head size", size_v, format)
     return _cached_spec(
         num_heads=num_heads,
         num_kv_heads=shape[-2],
-        head_size=shape[-1] * packing,
-        head_size_v=v.shape[-1] * packing,
+        head_size=size,
+        head_size_v=size_v,
         dtype=dtype,
         kv_dtype=k.dtype,
         block_size=shape[1] if paged else None,
@@ -118,6 +121,7 @@ def spec_of(
         window=window,
         sinks=sinks,
         lse=lse,
+        batch_invariant=settings.switch("VLLM_BATCH_INVARIANT"),
     )
 
 
@@ -137,21 +141,20 @@ def _check_kv(
 ) -> None:
     tokens = (k.shape[0], spec.block_size) if spec.block_size else (k.shape[0],)
     outer = (*tokens, spec.num_kv_heads)
-    nvfp4 = spec.kv_dtype == torch.uint8
-    packing = 2 if nvfp4 else 1
-    check_tensor(names[0], k, (*outer, spec.head_size // packing), spec.kv_dtype, place)
-    check_tensor(names[1], v, (*outer, spec.head_size_v // packing), spec.kv_dtype, place)
+    format, sizes = spec.format, (spec.head_size, spec.head_size_v)
+    for name, stored, size in zip(names, (k, v), sizes, strict=True):
+        check_tensor(name, stored, (*outer, format.data_width(size)), spec.kv_dtype, place)
     if block_scales is None:
-        if nvfp4:
+        if format.scale_block:
             raise ValueError(
-                f"{names[0]} is torch.uint8, which means NVFP4 and needs block_scales; "
-                "view an FP8 cache as its float8 dtype"
+                f"{names[0]} is {k.dtype}, which means {format.name.upper()} and needs "
+                "block_scales; view an FP8 cache as its float8 dtype"
             )
         return
-    if not nvfp4:
-        raise ValueError(f"block_scales go with NVFP4 (torch.uint8), but {names[0]} is {k.dtype}")
-    for side, size in enumerate((spec.head_size, spec.head_size_v)):
-        shape = (*outer, size // NVFP4_BLOCK)
+    if not format.scale_block:
+        raise ValueError(f"block_scales are given, but {names[0]} is {k.dtype}, which has none")
+    for side, size in enumerate(sizes):
+        shape = (*outer, format.scale_width(size))
         check_tensor(f"block_scales[{side}]", block_scales[side], shape, torch.uint8, place)
 
 
@@ -174,7 +177,6 @@ def check_batch(spec: AttentionSpec, batch: Batch) -> None:
             f"requests, which are at most {MAX_REQUESTS}"
         )
     check_tensor("cu_seqlens_q", batch.cu_seqlens_q, (size + 1,), torch.int32, place)
-    check_count("max_seqlen_q", batch.max_seqlen_q, MAX_LENGTH)
     if spec.block_size is None:
         if batch.cu_seqlens_k is None or batch.seqused_k is not None:
             raise ValueError("keys without a block_table need cu_seqlens_k, and no seqused_k")
@@ -203,6 +205,7 @@ def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
         raise ValueError(f"q has {tokens} tokens; at most {MAX_LENGTH} are allowed")
     check_tensor("q", call.q, (tokens, heads, spec.head_size), spec.dtype, place)
     check_tensor("out", call.out, (tokens, heads, spec.head_size_v), spec.dtype, place)
+    _check_writable("out", call.out)
 
     paged, table = spec.block_size is not None, call.block_table
     if paged != (table is not None):
@@ -221,7 +224,7 @@ def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
     if not 0 < call.softmax_scale < math.inf:
         raise ValueError(f"softmax_scale is {call.softmax_scale}; it must be finite and above 0")
     if not 0 <= call.softcap < math.inf:
-        raise ValueError(f"softcap is {call.softcap}; it must be finite, and 0 (none) or more")
+        raise ValueError(f"softcap is {call.softcap}; it must be finite")
     if call.sinks is not None:
         if not spec.sinks:
             raise ValueError("sinks are given, but the plan's spec has sinks=False")
@@ -234,6 +237,31 @@ def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
     check_factor("v_descale", call.v_descale, per_head, place)
 
 
+def _check_writable(name: str, tensor: Tensor) -> None:
+    if overlap.repeats(overlap.footprint(tensor)):
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)} and strides {tensor.stride()}, so it "
+            "overlaps itself and cannot be written"
+        )
+
+
+class OutputGuard:
+    """Keeps `out` off the inputs, in calls of one layout. This alone depends on addresses."""
+
+    def __init__(self, call: Call) -> None:
+        self._out = overlap.footprint(call.out)
+        self._inputs = [(name, overlap.footprint(getattr(call, name))) for name in "qkv"]
+
+    def check(self, call: Call) -> None:
+        out, address = self._out, call.out.data_ptr()
+        for name, other in self._inputs:
+            distance = getattr(call, name).data_ptr() - address
+            if -other.extent < distance < out.extent and overlap.meet(out, other, distance):
+                raise ValueError(
+                    f"out overlaps {name}; it must be q itself, or share no memory with q, k and v"
+                )
+
+
 def check_call_alignment(call: Call) -> None:
     _check_aligned("q", call.q, 0)
     _check_aligned("out", call.out, 0)
@@ -242,7 +270,8 @@ def check_call_alignment(call: Call) -> None:
     _check_scale_alignment(call.block_scales)
 
 
-def check_write(write: Write) -> None:
+def check_write(write: Write) -> AttentionSpec:
+    """Returns the spec that the caches imply."""
     check_rank("key", write.key, "tokens", "KV heads", "head size")
     check_rank("slot_mapping", write.slot_mapping, "tokens")
     tokens, dtype, place = write.key.shape[0], write.key.dtype, write.key.device
@@ -253,6 +282,10 @@ def check_write(write: Write) -> None:
     heads = write.key_cache.shape[2]
     spec = spec_of(names, *caches, paged=True, num_heads=heads, dtype=dtype)
     _check_kv(spec, names, *caches, write.block_scales, place)
+    for name, cache in zip(names, caches, strict=True):
+        _check_writable(name, cache)
+    for side, scales in enumerate(write.block_scales or ()):
+        _check_writable(f"block_scales[{side}]", scales)
     check_tensor("key", write.key, (tokens, heads, spec.head_size), dtype, place)
     check_tensor("value", write.value, (tokens, heads, spec.head_size_v), dtype, place)
     slots = write.slot_mapping.shape[0]
@@ -264,6 +297,7 @@ def check_write(write: Write) -> None:
     check_tensor("slot_mapping", write.slot_mapping, (slots,), torch.int64, place)
     check_factor("k_scale", write.k_scale, (heads,), place)
     check_factor("v_scale", write.v_scale, (heads,), place)
+    return spec
 
 
 def check_write_alignment(write: Write) -> None:

@@ -1,73 +1,39 @@
-"""The quantised cache formats, in PyTorch. The cache writer kernel makes the same bytes.
+"""What Quire knows about each way to store keys and values. The build needs no torch for it."""
 
-An NVFP4 block is 16 E2M1 values, two to a byte with the low nibble first, and one scale
-byte in unsigned E4M3.
-"""
-
-from functools import cache
-
-import torch
-from torch import Tensor
-
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-NVFP4_BLOCK = 16
-MAX_SCALE_BYTE = 0x7E  # 448. To torch, 0x7F is NaN and bit 7 is a sign.
-
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_NVFP4_MAX = 6.0 * 448.0
-# Scale bytes tried, relative to the one that maps a block's largest value to 6. E2M1 has no
-# step between 4 and 6, so a larger scale often fits better. Ties go to the earliest.
-_SCALE_OFFSETS = (0, -1, 1, 2, 3, 4, 5)
-_BLOCKS_AT_ONCE = 1 << 14  # Bounds the search's temporaries at 7 MiB each.
+from dataclasses import dataclass
 
 
-@cache
-def _tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The value of each E2M1 code, and of each scale byte: bit 7 is ignored, 0x7F is 480."""
-    values = [*_E2M1, *(-value for value in _E2M1)]
-    scales = [(8 * (e > 0) + m) * 2.0 ** (max(e, 1) - 10) for e in range(16) for m in range(8)]
-    return (
-        torch.tensor(values, dtype=torch.float32, device=device),
-        torch.tensor(2 * scales, dtype=torch.float32, device=device),
-    )
+@dataclass(frozen=True)
+class Format:
+    name: str  # As QUIRE_DTYPES and the compiled module spell it.
+    cxx_type: str  # In csrc/. Empty if no kernel takes it.
+    torch_dtype: str  # Of the tensor that holds it.
+    element_bytes: int
+    head_step: int  # Rows are copied 16 bytes at a time, and block scales 4 at a time.
+    quantised: bool = False  # Otherwise it is also the queries' dtype, and takes no descale.
+    packing: int = 1  # Values in a stored element.
+    scale_block: int = 0  # Values that share a scale byte; 0 without block scales.
+
+    def data_width(self, head_size: int) -> int:
+        """Stored elements of one token and head."""
+        return head_size // self.packing
+
+    def scale_width(self, head_size: int) -> int:
+        """Scale bytes of one token and head."""
+        return head_size // self.scale_block if self.scale_block else 0
+
+    def row_bytes(self, head_size: int) -> int:
+        """What one token and head takes, of keys or of values."""
+        return self.data_width(head_size) * self.element_bytes + self.scale_width(head_size)
 
 
-def encode_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round float32 to the nearest finite FP8 value. NaN becomes 0."""
-    limit = torch.finfo(dtype).max
-    return x.nan_to_num(0.0).clamp(-limit, limit).to(dtype)
+BF16 = Format("bf16", "Bf16", "bfloat16", 2, head_step=8)
+FP16 = Format("fp16", "Fp16", "float16", 2, head_step=8)
+FP32 = Format("fp32", "", "float32", 4, head_step=8)
+E4M3 = Format("fp8_e4m3", "E4m3", "float8_e4m3fn", 1, head_step=16, quantised=True)
+E5M2 = Format("fp8_e5m2", "E5m2", "float8_e5m2", 1, head_step=16, quantised=True)
+NVFP4 = Format(
+    "nvfp4", "Nvfp4", "uint8", 1, head_step=64, quantised=True, packing=2, scale_block=16
+)
 
-
-def encode_nvfp4(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Float32 (..., size) as data (..., size / 2) and scales (..., size / 16), both uint8."""
-    *outer, size = x.shape
-    blocks = x.nan_to_num(0.0).clamp(-_NVFP4_MAX, _NVFP4_MAX).reshape(-1, NVFP4_BLOCK)
-    fits = [_fit_blocks(part.abs()) for part in torch.split(blocks, _BLOCKS_AT_ONCE)]
-    codes, scales = (torch.cat(parts) for parts in zip(*fits, strict=True))
-    codes |= blocks.signbit().to(torch.uint8) << 3
-    data = codes[:, 0::2] | codes[:, 1::2] << 4
-    return data.reshape(*outer, size // 2), scales.reshape(*outer, size // NVFP4_BLOCK)
-
-
-def _fit_blocks(magnitudes: Tensor) -> tuple[Tensor, Tensor]:
-    """Each block's codes and scale byte, by least squared error among the candidate scales."""
-    e2m1, e4m3 = _tables(magnitudes.device)
-    # The divisor is a tensor because torch multiplies by a Python number's reciprocal.
-    first = (magnitudes.amax(1) / e2m1[7]).to(torch.float8_e4m3fn).view(torch.uint8).long()
-    candidates = torch.stack([first + d for d in _SCALE_OFFSETS]).clamp(0, MAX_SCALE_BYTE)
-    scales = e4m3[candidates][..., None]
-    ratio = torch.where(scales > 0, magnitudes / scales, 0.0).clamp(max=6.0)
-    # E2M1 steps by 1/2, then 1, then 2, so its code is the least of three lines.
-    codes = (ratio * 2).round().minimum(ratio.round() + 2).minimum((ratio / 2).round() + 4).long()
-    misses = e2m1[codes] * scales - magnitudes
-    # Added in index order, as the kernel does: another order could turn a near tie.
-    first_square, *squares = (misses * misses).unbind(-1)
-    best = sum(squares, first_square).argmin(0)
-    block = torch.arange(len(best), device=best.device)
-    return codes[best, block].to(torch.uint8), candidates[best, block].to(torch.uint8)
-
-
-def decode_nvfp4(data: Tensor, scales: Tensor) -> Tensor:
-    e2m1, e4m3 = _tables(data.device)
-    values = e2m1[torch.stack((data & 0xF, data >> 4), dim=-1).long()]
-    return (values.view(*scales.shape, NVFP4_BLOCK) * e4m3[scales.long()][..., None]).flatten(-2)
+FORMATS = {each.name: each for each in (BF16, FP16, FP32, E4M3, E5M2, NVFP4)}

@@ -4,23 +4,29 @@ from dataclasses import dataclass, field
 
 import torch
 
-from . import settings
+from . import scalars, settings
+from .formats import E4M3, E5M2, FORMATS, Format
 
 MAX_HEAD_SIZE = 512
 MAX_HEADS = 1024
 MAX_REQUESTS = 1 << 20
 MAX_LENGTH = 1 << 24  # Keys of one request, and query tokens of one call.
 
-DTYPE_NAMES = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-    torch.float8_e4m3fn: "fp8_e4m3",
-    torch.float8_e5m2: "fp8_e5m2",
-    torch.uint8: "nvfp4",
-}
-QUERY_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-QUANTISED_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8)
+
+def dtype_of(format: Format) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, format.torch_dtype)
+    return dtype
+
+
+_FORMATS = {dtype_of(each): each for each in FORMATS.values()}
+QUERY_DTYPES = tuple(dtype for dtype, each in _FORMATS.items() if not each.quantised)
+QUANTISED_DTYPES = tuple(dtype for dtype, each in _FORMATS.items() if each.quantised)
+FP8_DTYPES = (dtype_of(E4M3), dtype_of(E5M2))
+
+
+def format_of(dtype: torch.dtype) -> Format:
+    """The format that a tensor of this dtype holds."""
+    return _FORMATS[dtype]
 
 
 def check_kv_dtype(name: str, kv_dtype: torch.dtype, dtype: torch.dtype) -> None:
@@ -30,15 +36,21 @@ def check_kv_dtype(name: str, kv_dtype: torch.dtype, dtype: torch.dtype) -> None
             "use torch.float8_e4m3fn or torch.float8_e5m2"
         )
     if kv_dtype != dtype and kv_dtype not in QUANTISED_DTYPES:
+        others = ", ".join(f"{each} ({format_of(each).name})" for each in QUANTISED_DTYPES)
+        raise ValueError(f"{name} is {kv_dtype}; allowed are {dtype}, {others}")
+
+
+def check_head_size(name: str, size: int, format: Format) -> None:
+    if not 0 < size <= MAX_HEAD_SIZE or size % format.head_step:
         raise ValueError(
-            f"{name} is {kv_dtype}; allowed are {dtype}, torch.float8_e4m3fn, "
-            "torch.float8_e5m2 and torch.uint8 (NVFP4)"
+            f"{name} is {size}; with {format.name} keys it must be a multiple of "
+            f"{format.head_step}, up to {MAX_HEAD_SIZE}"
         )
 
 
 def dtype_entry(dtype: torch.dtype, kv_dtype: torch.dtype) -> str:
     """The pair as QUIRE_DTYPES spells it: `bf16`, or `bf16:nvfp4`."""
-    return ":".join(DTYPE_NAMES[each] for each in dict.fromkeys((dtype, kv_dtype)))
+    return ":".join(format_of(each).name for each in dict.fromkeys((dtype, kv_dtype)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,15 +62,19 @@ class AttentionSpec:
     head_size: int
     head_size_v: int
     dtype: torch.dtype  # Of the queries and the output.
-    kv_dtype: torch.dtype  # torch.uint8 stands for NVFP4.
+    kv_dtype: torch.dtype  # It implies the `format`.
     block_size: int | None  # None: keys and values are not paged.
     causal: bool = True
-    window: tuple[int, int] = (-1, -1)  # Keys visible to the left and right; -1 is all.
+    window: tuple[int, int] = (-1, -1)  # Keys visible to the left and right; negative is all.
     sinks: bool = False
     lse: bool = False
     batch_invariant: bool = field(default_factory=lambda: settings.switch("VLLM_BATCH_INVARIANT"))
 
     def __post_init__(self) -> None:
+        sizes = ["num_heads", "num_kv_heads", "head_size", "head_size_v"]
+        for name in sizes if self.block_size is None else [*sizes, "block_size"]:
+            object.__setattr__(self, name, scalars.integer(name, getattr(self, name)))
+        object.__setattr__(self, "window", scalars.window("window", self.window))
         if not 1 <= self.num_kv_heads <= self.num_heads <= MAX_HEADS or (
             self.num_heads % self.num_kv_heads
         ):
@@ -69,18 +85,15 @@ class AttentionSpec:
         if self.dtype not in QUERY_DTYPES:
             raise ValueError(f"dtype is {self.dtype}; allowed are {QUERY_DTYPES}")
         check_kv_dtype("kv_dtype", self.kv_dtype, self.dtype)
-        # Rows are copied 16 bytes at a time, and NVFP4's scales 4 at a time.
-        step = 64 if self.kv_dtype == torch.uint8 else max(8, 16 // self.kv_dtype.itemsize)
-        for name, size in (("head_size", self.head_size), ("head_size_v", self.head_size_v)):
-            if not 0 < size <= MAX_HEAD_SIZE or size % step:
-                raise ValueError(
-                    f"{name} is {size}; with {DTYPE_NAMES[self.kv_dtype]} keys it must be a "
-                    f"multiple of {step}, up to {MAX_HEAD_SIZE}"
-                )
+        check_head_size("head_size", self.head_size, self.format)
+        check_head_size("head_size_v", self.head_size_v, self.format)
         if self.block_size is not None and (self.block_size <= 0 or self.block_size % 16):
             raise ValueError(f"block_size is {self.block_size}; it must be a multiple of 16")
-        if len(self.window) != 2 or min(self.window) < -1:
-            raise ValueError(f"window is {self.window}; it must be two numbers, each -1 or more")
+
+    @property
+    def format(self) -> Format:
+        """Of the keys and values."""
+        return format_of(self.kv_dtype)
 
     @property
     def group(self) -> int:

@@ -9,9 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..core import formats
+from ..core import codecs
 from ..core.call import Batch, Call, Write
-from ..core.spec import AttentionSpec
+from ..core.formats import Format
+from ..core.spec import AttentionSpec, format_of
 from .validation import Request
 
 _SCORES_AT_ONCE = 1 << 22
@@ -21,7 +22,8 @@ _FLOAT32 = torch.finfo(torch.float32)
 @torch.no_grad()
 def attend(spec: AttentionSpec, batch: Batch, call: Call, requests: list[Request]) -> None:
     for request in requests:
-        out, lse = _attend_request(spec, batch, call, request)
+        with torch.autocast(call.q.device.type, enabled=False):
+            out, lse = _attend_request(spec, batch, call, request)
         call.out[request.rows] = out.permute(2, 0, 1, 3).flatten(1, 2)
         if call.lse is not None:
             call.lse[:, request.rows] = lse.flatten(0, 1)
@@ -91,12 +93,17 @@ def _load(call: Call, request: Request, keys: range, side: int) -> Tensor:
     stored = request.gather((call.k, call.v)[side], keys)
     if call.block_scales is None:
         return stored.float()
-    return formats.decode_nvfp4(stored, request.gather(call.block_scales[side], keys))
+    return codecs.decode_nvfp4(stored, request.gather(call.block_scales[side], keys))
 
 
 @torch.no_grad()
 def write(write: Write) -> None:
     """Store the tokens whose slots are in the cache, and pass over the others as kernels do."""
+    with torch.autocast(write.key.device.type, enabled=False):
+        _write(format_of(write.key_cache.dtype), write)
+
+
+def _write(format: Format, write: Write) -> None:
     pages, block_size = write.key_cache.shape[:2]
     slots = write.slot_mapping
     tokens = ((slots >= 0) & (slots < pages * block_size)).nonzero()[:, 0]
@@ -106,13 +113,13 @@ def write(write: Write) -> None:
         (write.value, write.value_cache, write.v_scale),
     )
     for side, (source, cache, scale) in enumerate(sides):
-        if cache.dtype == source.dtype:
+        if not format.quantised:
             cache[where] = source[tokens]
             continue
         x = source[tokens].float()
         if scale is not None:
             x /= scale.reshape(-1, 1)
         if write.block_scales is None:
-            cache.view(torch.uint8)[where] = formats.encode_fp8(x, cache.dtype).view(torch.uint8)
+            cache.view(torch.uint8)[where] = codecs.encode_fp8(x, cache.dtype).view(torch.uint8)
         else:
-            cache[where], write.block_scales[side][where] = formats.encode_nvfp4(x)
+            cache[where], write.block_scales[side][where] = codecs.encode_nvfp4(x)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..catalog.selection import MAX_DECODE_QUERIES, Kernel
-from ..core.call import Batch, Call, Write
-from ..core.spec import DTYPE_NAMES, MAX_LENGTH, AttentionSpec
+from ..core.call import Batch, Call
+from ..core.checks import OutputGuard
+from ..core.spec import MAX_LENGTH, AttentionSpec
 from .device import Device
 
 # Scratch for widened tiles takes what partial sums leave of this, so a workspace is under 64 MiB.
@@ -26,7 +27,7 @@ class Launcher:
         self.selection = device.select(spec, max_seqlen_q)
         self.gap = self.selection.gap
         self.signature = self.partial_bytes = 0
-        self._described: tuple[object, Any] = None, None
+        self._described: tuple[object, Any, OutputGuard | None] = None, None, None
         if self.gap:
             return
         self._sm_budget = max(1, device.sm_count - sm_margin)
@@ -75,7 +76,7 @@ class Launcher:
         device = self.device
         device.module.plan(params, device.index, device.stream())
 
-    def describe(self, call: Call, num_requests: int, layout: object) -> Any:
+    def describe(self, call: Call, num_requests: int, layout: object, guard: OutputGuard) -> Any:
         """The parameters of a checked call, which then serve others of the same layout."""
         module = self.device.module
         params = module.AttentionParams(self.layer)
@@ -89,13 +90,13 @@ class Launcher:
         for name in ("q_descale", "k_descale", "v_descale", "alibi_slopes"):
             if (factors := getattr(call, name)) is not None:
                 setattr(params, name, _factors(module, factors))
-        self._described = layout, params
+        self._described = layout, params, guard
         return params
 
-    def recall(self, layout: object) -> Any:
-        """What `describe` last returned, if that was for this layout, or else None."""
-        known, params = self._described
-        return params if known == layout else None
+    def recall(self, layout: object) -> tuple[Any, OutputGuard | None]:
+        """The last parameters described and their guard, if they were for this layout."""
+        known, params, guard = self._described
+        return (params, guard) if known == layout else (None, None)
 
     def run(self, params: Any, call: Call, schedule: Tensor, partials: Tensor) -> None:
         device = self.device
@@ -115,22 +116,6 @@ def launcher_for(
     return _cached_launcher(device, spec, min(max_seqlen_q, MAX_DECODE_QUERIES + 1), sm_margin)
 
 
-def write(device: Device, write: Write) -> None:
-    module = device.module
-    params = module.WriteParams()
-    params.key, params.value = _view(module, write.key), _view(module, write.value)
-    params.cache = _cache(module, write.key_cache, write.value_cache, write.block_scales)
-    params.slots, params.tokens = write.slot_mapping.data_ptr(), write.slot_mapping.shape[0]
-    _, params.kv_heads, params.head_size = write.key.shape
-    params.head_size_v = write.value.shape[2]
-    if write.k_scale is not None:
-        params.k_scale = _factors(module, write.k_scale)
-    if write.v_scale is not None:
-        params.v_scale = _factors(module, write.v_scale)
-    dtypes = DTYPE_NAMES[write.key.dtype], DTYPE_NAMES[write.key_cache.dtype]
-    module.write(params, *dtypes, device.index, device.stream())
-
-
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -140,14 +125,22 @@ def _strides(tensor: Tensor, unit: int) -> list[int]:
     return [s * unit if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
+def view_strides(tensor: Tensor) -> list[int]:
+    """Of a page, a token and a head, in bytes."""
+    return [0, *_strides(tensor, tensor.element_size())][-4:-1]
+
+
+def factor_strides(tensor: Tensor) -> list[int]:
+    """Of a request and a head."""
+    return [0, 0, *_strides(tensor, 1)][-2:]
+
+
 def _view(module: Any, tensor: Tensor) -> Any:
-    page, token, head, _ = [0, *_strides(tensor, tensor.element_size())][-4:]
-    return module.View(tensor.data_ptr(), page, token, head)
+    return module.View(tensor.data_ptr(), *view_strides(tensor))
 
 
 def _factors(module: Any, tensor: Tensor) -> Any:
-    request, head = [0, 0, *_strides(tensor, 1)][-2:]
-    return module.Factors(tensor.data_ptr(), request, head)
+    return module.Factors(tensor.data_ptr(), *factor_strides(tensor))
 
 
 def _cache(module: Any, k: Tensor, v: Tensor, scales: tuple[Tensor, Tensor] | None) -> Any:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..core import settings
 from ..core.call import Batch, Call, Write
+from ..core.codecs import MAX_SCALE_BYTE
 from ..core.errors import IndexFault
-from ..core.formats import MAX_SCALE_BYTE
 from ..core.spec import MAX_LENGTH, AttentionSpec
 from .device import Device
 
@@ -98,14 +98,23 @@ def _read_ranges(kind: str, tensor: Tensor) -> list[range]:
 
 
 def _check_block_ids(requests: list[Request], table: Tensor, pages: int, block_size: int) -> None:
+    """Looks at views of the live entries, so memory does not grow with the table."""
     spans = [(r.index, r.live.start // block_size, -(-r.live.stop // block_size)) for r in requests]
-    width = max(stop for _, _, stop in spans)
-    rows, first, stop = torch.tensor(spans, device=table.device).T
-    ids, columns = table[rows, :width], torch.arange(width, device=table.device)
-    live = (first[:, None] <= columns) & (columns < stop[:, None])
-    if found := _first(live & ((ids < 0) | (ids >= pages))):
-        row, column = found
-        raise IndexFault("block_id", requests[row].index, column, int(ids[row, column]))
+    live = [(row, first, table[row, first:stop]) for row, first, stop in spans if first < stop]
+    if not live:
+        return
+    bounds = torch.stack([bound for *_, ids in live for bound in ids.aminmax()]).view(-1, 2)
+    if found := _first((bounds < 0) | (bounds >= pages)):
+        row, first, ids = live[found[0]]
+        (column,) = _first((ids < 0) | (ids >= pages))
+        raise IndexFault("block_id", row, first + column, int(ids[column]))
+
+
+def check_scales(**scales: Tensor | None) -> None:
+    """A cache's scales divide what is written, and multiply what is read."""
+    for name, scale in scales.items():
+        if scale is not None and len(bad := scale[~(scale.isfinite() & (scale > 0))]):
+            raise ValueError(f"{name} holds {float(bad[0])}; a scale must be finite and above 0")
 
 
 def check_block_scales(requests: list[Request], call: Call) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from ..core.spec import DTYPE_NAMES, AttentionSpec
+from ..core.formats import FORMATS
+from ..core.spec import AttentionSpec, dtype_of
 
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_DTYPES = {name: dtype_of(each) for name, each in FORMATS.items()}
 _DTYPES |= {"fp8": torch.float8_e4m3fn, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _KV_HEAD_FIELDS = ("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num")
@@ -32,6 +33,24 @@ def _first(config: Any, *names: str) -> Any:
     return next(filter(None, (getattr(config, name, None) for name in names)), None)
 
 
+def _size(config: Any, *names: str) -> int:
+    """The first of these fields that is set, or 0. Not every config class checks their types."""
+    for name in names:
+        if value := getattr(config, name, None):
+            if not isinstance(value, int) or value < 0:
+                raise ValueError(
+                    f"the model's config has {name} {value!r}; it must be a whole number above 0"
+                )
+            return value
+    return 0
+
+
+def _window(config: Any) -> int:
+    """0 for none, which some configs spell as a negative number."""
+    value = getattr(config, "sliding_window", None)
+    return 0 if isinstance(value, int) and value < 0 else _size(config, "sliding_window")
+
+
 def _is_encoder(config: Any) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -49,8 +68,8 @@ def _has_sinks(config: Any) -> bool:
 
 
 def _heads_per_rank(config: Any, ranks: int) -> tuple[int, int]:
-    heads = config.num_attention_heads
-    kv_heads = _first(config, *_KV_HEAD_FIELDS) or heads
+    heads = _size(config, "num_attention_heads")
+    kv_heads = _size(config, *_KV_HEAD_FIELDS) or heads
     if _first(config, "multi_query") and not _first(config, "new_decoder_architecture"):
         kv_heads = 1
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
@@ -96,14 +115,14 @@ def attention_layers(
         if _first(layer, "kv_lora_rank"):
             raise ValueError("the model uses latent attention (MLA), which Quire does not serve")
         heads, kv_heads = _heads_per_rank(layer, ranks)
-        size = _first(layer, "head_dim") or layer.hidden_size // layer.num_attention_heads
-        window = _first(layer, "sliding_window") if "sliding" in kind or not kind else None
+        size = _size(layer, "head_dim") or _size(layer, "hidden_size") // layer.num_attention_heads
+        window = _window(layer) if "sliding" in kind or not kind else 0
         left = window - 1 if window else -1
         encoder = AttentionSpec(
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=size,
-            head_size_v=_first(layer, "v_head_dim") or size,
+            head_size_v=_size(layer, "v_head_dim") or size,
             dtype=query,
             kv_dtype=query,
             block_size=None,

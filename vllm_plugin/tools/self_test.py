@@ -9,7 +9,8 @@ from ..api.attention import plan_attention, run_attention
 from ..api.cache import write_kv_cache
 from ..catalog.selection import Kernel
 from ..catalog.variants import DecodeVariant
-from ..core.spec import DTYPE_NAMES, AttentionSpec
+from ..core.formats import FORMATS
+from ..core.spec import AttentionSpec, dtype_of
 from ..runtime.device import Device
 
 # Of a row's norm. Rounding weights and output to bfloat16 alone gives about 0.003.
@@ -17,7 +18,6 @@ TOLERANCE = 0.01
 
 _KEYS = 150
 _PROMPT = 40  # More rows than any decode tile.
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _BASE = AttentionSpec(
     num_heads=4,
     num_kv_heads=2,
@@ -39,8 +39,8 @@ def _case(kernel: Kernel) -> tuple[AttentionSpec, int]:
         _BASE,
         head_size=variant.headsize,
         head_size_v=variant.headsize,
-        dtype=_DTYPES[dtypes[0]],
-        kv_dtype=_DTYPES[dtypes[-1]],
+        dtype=dtype_of(FORMATS[dtypes[0]]),
+        kv_dtype=dtype_of(FORMATS[dtypes[-1]]),
         block_size=block_size or None,
         causal=variant.causal,
     )
@@ -79,9 +79,9 @@ def _attend(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
     block_size = spec.block_size or 16
     pages = -(-_KEYS // block_size)
-    widths = [spec.head_size] * 2
-    if spec.kv_dtype == torch.uint8:
-        widths = [spec.head_size // 2] * 2 + [spec.head_size // 16] * 2
+    widths = [spec.format.data_width(spec.head_size)] * 2
+    if spec.format.scale_block:
+        widths += [spec.format.scale_width(spec.head_size)] * 2
     shape = (pages, block_size, spec.num_kv_heads)
     cache = [q.new_zeros((*shape, width), dtype=spec.kv_dtype) for width in widths]
 

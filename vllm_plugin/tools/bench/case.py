@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...api.cache import nvfp4_views
-from ...core.formats import NVFP4_BLOCK, decode_nvfp4
+from ...core.codecs import decode_nvfp4
+from ...core.formats import NVFP4
 from .workloads import Workload
 
 CACHE_BYTES = 400_000_000  # Read in each replay: eight times an H100's L2.
@@ -94,7 +95,7 @@ class Case:
         shape = (
             pages,
             *self._page_rows(2 * self.spec.num_kv_heads),
-            size // 2 + size // NVFP4_BLOCK,
+            NVFP4.row_bytes(size),
         )
         packed = torch.empty(shape, dtype=torch.uint8, device=self.place)
         packed.random_(generator=self._generator)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.formats import FP8_DTYPES
+from ...core.spec import FP8_DTYPES
 from .case import Cache, Case
 from .contender import FP8_TOLERANCE, Contender, Unsupported
 from .targets import FLASHINFER, XQA

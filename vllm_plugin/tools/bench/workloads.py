@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...core.formats import NVFP4_BLOCK
+from ...core.formats import NVFP4
 from ...core.spec import AttentionSpec
 from .lengths import K, chat_lengths
 
@@ -36,7 +36,7 @@ class Workload:
         seen = sum(keys - self.first_key(keys - queries) for queries, keys in self.requests)
         values = seen * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
         if spec.kv_dtype == torch.uint8:
-            return values // 2 + values // NVFP4_BLOCK
+            return NVFP4.row_bytes(values)
         return values * spec.kv_dtype.itemsize
 
     @property

@@ -1,0 +1,121 @@
+"""Attention that plans for itself, or follows a schedule that fits. Eager code only."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core import checks, scalars
+from ..core.call import Batch
+from ..core.spec import MAX_LENGTH, AttentionSpec
+from .attention import Plan, prepare, run_attention
+
+
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    """What a schedule was made from. It rides on the tensor, whose contents the host can't read."""
+
+    plan: Plan  # Keeps the lengths alive, so that their addresses identify them.
+    num_splits: int
+    sm_margin: int
+
+
+def _identity(plan: Plan, num_splits: int) -> tuple[object, ...]:
+    batch = plan.batch
+    lengths = None if batch.seqused_k is None else batch.seqused_k.data_ptr()
+    addresses = (batch.cu_seqlens_q.data_ptr(), lengths)
+    return plan.launcher.signature, batch.size, batch.max_seqlen_q, num_splits, addresses
+
+
+def _make_schedule(plan: Plan, num_splits: int) -> Tensor:
+    words = -(-plan.launcher.schedule_bytes(plan.batch.size) // 4)
+    schedule = torch.empty(words, dtype=torch.int32, device=plan.device.place)
+    if plan.launches:
+        plan.launcher.plan(plan.launcher.describe_step(plan.batch, num_splits, schedule))
+    return schedule
+
+
+def schedule_step(spec: AttentionSpec, batch: Batch, num_splits: int, sm_margin: int) -> Tensor:
+    """What `attend` takes as `scheduler_metadata`."""
+    plan = prepare(spec, batch, sm_margin)
+    # Without pages a schedule needs the call's own cu_seqlens_k, so only the margin is kept.
+    paged = spec.block_size is not None
+    schedule = _make_schedule(plan, num_splits) if paged else batch.cu_seqlens_q.new_empty(0)
+    vars(schedule)["quire_origin"] = _Origin(plan, num_splits, sm_margin)
+    return schedule
+
+
+def _plan(spec: AttentionSpec, batch: Batch, num_splits: int, metadata: Tensor | None) -> Plan:
+    num_splits = scalars.count("num_splits", num_splits)
+    if metadata is not None:
+        checks.check_rank("scheduler_metadata", metadata, "words")
+    origin: _Origin | None = getattr(metadata, "quire_origin", None)
+    plan = prepare(spec, batch, origin.sm_margin if origin else 0)
+    if plan.launches:
+        fits = (
+            origin is not None
+            and origin.plan.launches
+            and batch.seqused_k is not None
+            and _identity(origin.plan, origin.num_splits) == _identity(plan, num_splits)
+        )
+        plan.schedule = metadata if fits else _make_schedule(plan, num_splits)
+        size = plan.launcher.partial_bytes
+        plan.partials = torch.empty(size, dtype=torch.uint8, device=plan.device.place)
+    return plan
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    *,
+    max_seqlen_k: int,
+    dtype: torch.dtype,
+    causal: bool,
+    window: tuple[int, int],
+    return_softmax_lse: bool,
+    num_splits: int,
+    scheduler_metadata: Tensor | None,
+    block_table: Tensor | None,
+    out: Tensor | None,
+    softmax_scale: float | None,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    s_aux: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    block_scales: tuple[Tensor, Tensor] | None,
+    validate: bool | None,
+) -> tuple[Tensor, Tensor | None]:
+    scalars.count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
+    spec = checks.spec_of(
+        ("k", "v"),
+        k,
+        v,
+        paged=block_table is not None,
+        num_heads=q.shape[1],
+        dtype=dtype,
+        causal=causal,
+        window=window,
+        sinks=s_aux is not None,
+        lse=return_softmax_lse,
+    )
+    return run_attention(
+        _plan(spec, batch, num_splits, scheduler_metadata),
+        q,
+        k,
+        v,
+        block_table=block_table,
+        out=out,
+        softmax_scale=softmax_scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=s_aux,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        block_scales=block_scales,
+        validate=validate,
+    )
