@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
-from vllm_plugin.builder import architectures, jobs, recipe, toolkit
+from vllm_plugin.builder import architectures, jobs, recipe, skipped, toolkit
 from vllm_plugin.builder.architectures import Architecture, target_architectures
-from vllm_plugin.builder.compile import build_module
+from vllm_plugin.builder.compile import _ninja_file, build_module
 from vllm_plugin.builder.errors import BuildError
 from vllm_plugin.builder.recipe import Recipe, recipe_from_environment
 from vllm_plugin.builder.toolkit import find_toolkit
@@ -57,7 +57,7 @@ def test_unknown_dtype_is_named(entry):
         parse_dtypes(f"bf16,{entry}")
 
 
-def test_unit_text():
+def test_a_unit_registers_its_variant_in_each_dtype():
     hopper, portable = translation_units([PREFILL], ["bf16", "fp16:fp8_e4m3"], hopper=True)
     assert (hopper.tier, portable.tier) == ("hopper", "portable")
     assert " ".join(hopper.text.split()) == (
@@ -78,7 +78,23 @@ def test_nvfp4_is_left_out_at_head_size_96():
 
 def test_every_unit_has_a_name_of_its_own():
     units = translation_units(all_prefill() + all_decode(), ["bf16"], hopper=True)
-    assert len({unit.name for unit in units}) == 2 * len(all_prefill()) + len(all_decode())
+    assert len({unit.name for unit in units}) == len(units)
+
+
+def test_both_tile_policies_share_one_portable_unit():
+    units = translation_units([replace(PREFILL, b16=True), PREFILL], ["bf16"], hopper=True)
+    assert [unit.tier for unit in units] == ["hopper", "portable", "hopper"]
+
+
+def test_sources_are_found_in_subfolders_and_long_jobs_start_first(cuda_home, tmp_path):
+    for name in ("cache/write.cu", "host/bindings.cpp"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    units = translation_units([DECODE, PREFILL], ["bf16"], hopper=True)
+    text = _ninja_file(replace(recipe_from_environment(), units=units), tmp_path)
+    decode, hopper, portable = (f"units/{unit.name}.cu" for unit in units)
+    expected = ["csrc/host/bindings.cpp", "csrc/cache/write.cu", hopper, portable, decode]
+    assert re.findall(r": compile (\S+)", text)[:-1] == expected
 
 
 @pytest.mark.parametrize(
@@ -90,7 +106,7 @@ def test_every_unit_has_a_name_of_its_own():
         ("9.0a; 7.5 8.6+ptx,12.0f 8.6", "8.9\n", "8.6+PTX 9.0 12.0"),
     ],
 )
-def test_architectures(listed, gpus, expected, monkeypatch):
+def test_architectures_come_from_the_list_or_else_the_gpus(listed, gpus, expected, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     monkeypatch.setattr(architectures, "visible_gpus", lambda: gpus)
     assert " ".join(map(str, target_architectures())) == expected
@@ -108,13 +124,13 @@ def test_jobs_fit_cores_memory_and_max_jobs(cores, gib, max_jobs, expected, monk
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "many"])
-def test_bad_max_jobs(text, monkeypatch):
+def test_bad_max_jobs_is_named(text, monkeypatch):
     monkeypatch.setenv("MAX_JOBS", text)
     with pytest.raises(BuildError, match=f"MAX_JOBS is '{text}'"):
         jobs.job_count()
 
 
-def test_toolkit_choice(tmp_path, monkeypatch):
+def test_the_toolkit_is_cuda_homes_or_the_first_new_enough(tmp_path, monkeypatch):
     old, new = fake_cuda(tmp_path / "old", "12.4"), fake_cuda(tmp_path / "new", "13.0")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "old"))
     with pytest.raises(BuildError, match=r"CUDA 12\.4 .* is too old"):
@@ -126,11 +142,11 @@ def test_toolkit_choice(tmp_path, monkeypatch):
     assert find_toolkit() == toolkit.Toolkit(new, (13, 0))
 
 
-@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 11), ("8.0 12.0", 0)])
-def test_default_recipe(listed, hopper_units, cuda_home, monkeypatch):
+@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 16), ("8.0 12.0", 0)])
+def test_only_a_build_for_hopper_has_its_units(listed, hopper_units, cuda_home, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     tiers = [unit.tier for unit in recipe_from_environment().units]
-    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 11 + 14)
+    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 10 + 16)
 
 
 def test_recipe_holds_exactly_the_users_lines(cuda_home, tmp_path, monkeypatch):
@@ -154,6 +170,49 @@ def test_bad_setting_is_named(name, text, cuda_home, monkeypatch):
     monkeypatch.setenv(name, text)
     with pytest.raises((BuildError, ValueError), match=f"{name} (is|has) '{text}'"):
         recipe_from_environment()
+
+
+@pytest.fixture
+def listing(cuda_home, tmp_path, monkeypatch):
+    def recipe_of(prefill, decode):
+        for variable, text in [("CHUNK_PREFILL", prefill), ("PAGED_DECODE", decode)]:
+            (tmp_path / variable).write_text(str(text))
+            monkeypatch.setenv(f"VLLM_{variable}_CONFIG", str(tmp_path / variable))
+        return recipe_from_environment()
+
+    return recipe_of
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "cause"),
+    [
+        ("", DECODE, "PREFILL lists no variant"),
+        ("# Only a comment\n", "", "PREFILL lists no variant"),
+        (PREFILL, "", "DECODE lists no variant"),
+        (DECODE, PREFILL, "PREFILL has no valid line"),
+    ],
+)
+def test_a_build_that_could_serve_nothing_fails(prefill, decode, cause, listing):
+    with pytest.raises((BuildError, ValueError), match=cause):
+        listing(prefill, decode)
+
+
+def test_dtypes_that_suit_no_line_fail(listing, monkeypatch):
+    monkeypatch.setenv("QUIRE_DTYPES", "bf16:nvfp4")
+    with pytest.raises(BuildError, match="suits no head size"):
+        listing(replace(PREFILL, headsize=96), DECODE)
+
+
+def test_an_encoders_build_needs_no_decode_line(listing):
+    assert len(listing(replace(PREFILL, paged=False), "# None\n").units) == 2
+
+
+def test_skipped_lines_reach_the_module_as_text(listing, tmp_path):
+    (line,) = lines = listing(f'{PREFILL}\n"; }} é \\ ??/ %s\n', DECODE).skipped
+    assert "CHUNK_PREFILL:2:" in line
+    command = ["g++", "-shared", "-fPIC", "-fvisibility=hidden", "-xc++", "-", "-o", "module.so"]
+    subprocess.run(command, input=skipped.source(lines), text=True, cwd=tmp_path, check=True)
+    assert skipped.read(str(tmp_path / "module.so")) == [line]
 
 
 def test_fallback_only_says_why(cuda_home, monkeypatch, caplog):
@@ -234,7 +293,7 @@ def registered(root, copy):
 def test_build_is_incremental_and_self_contained(toy, capfd):
     root, both = toy
     hopper, portable = both.units
-    assert len(build(root, both, capfd)[0]) == 3
+    assert len(build(root, both, capfd)[0]) == 4
     assert registered(root, "first.so") == 2
     dynamic = subprocess.check_output(["readelf", "-d", "--dyn-syms", root / "toy.so"], text=True)
     assert "cuda" not in dynamic and "registered" not in dynamic

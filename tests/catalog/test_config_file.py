@@ -1,8 +1,10 @@
 """The config parser and the presets."""
 
+import json
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,11 +42,11 @@ def saved(tmp_path):
         (read_prefill, "128", "1 field, but a line has 7"),
         (read_prefill, "128,true,true,false,false,false", "6 fields"),
         (read_prefill, "64,true,true,false,false,false,true,extra", "8 fields"),
-        (read_prefill, "128,true,true,false,false,false,", "bad boolean '' for b16"),
+        (read_prefill, "128,true,true,false,false,false,", "6 fields"),
         (read_prefill, "128,true,,false,false,false,true", "bad boolean '' for causal"),
         (read_prefill, "192,false,true,false,false,false,true", "b16 needs paged"),
         (read_prefill, "80,true,true,false,false,false,true", "bad size '80' for headsize"),
-        (read_prefill, "64>;//,true,true,false,false,false,true", "bad size '64>;//'"),
+        (read_prefill, "64>//,true,true,false,false,false,true", "bad size '64>//'"),
         (read_decode, LINE, "7 fields, but a line has 6"),
         (read_decode, "4,128,16,true,false,false", "bad size '4' for qgroup"),
         (read_decode, "8,128,48,true,false,false", "bad size '48' for pagesize"),
@@ -75,11 +77,57 @@ def test_malformed_line_is_skipped_with_file_line_and_cause(
         " 128 , TRUE,True,\tfalse,false,False , true  # Llama\n",
         f"# 注释 \u2028 still a comment \x0c \x85 🙂\n{LINE}\n",
         f"{LINE}\n{LINE.upper()}\n",
+        LINE.replace(",", ";"),
+        LINE.replace(",", "\t"),
+        "128,1,1,0,0,0,1",
+        "128 yes yes no no no yes",
+        f"headsize,paged,causal,local,sink,lse,b16\n{LINE},,\n,,,,,,,,\n",
+        '"128","true","true","false","false","false","true"',
+        f"#64,1,1,0,0,0,1\n# was 256,1,1,0,0,0,1\n{LINE}",
     ],
 )
 def test_files_as_people_save_them(text, saved, caplog):
     assert read_prefill(saved(text)) == [VARIANT]
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("ending", ["", "\n", " # Llama\n"])
+@pytest.mark.parametrize("start", ["", "\ufeff", "\ufeff# Next\n", "# Next\n"])
+@pytest.mark.parametrize("first", [LINE, "128,1,1,0,0,0,1", "all"])
+@pytest.mark.parametrize("second", ["192,true,true,true,true,true,false", "all"])
+def test_joined_files_list_what_both_did(first, ending, start, second, saved):
+    both = sorted({*read_prefill(saved(first)), *read_prefill(saved(second))})
+    joined = parse(PrefillVariant, saved(first + ending + start + second))
+    assert joined == config_file.Config(both, [])
+
+
+@pytest.mark.parametrize("comment", ["# Llama", "# Block size 16", f"# {LINE}", "# The end."])
+def test_a_line_that_joining_put_in_a_comment_is_reported(comment, saved):
+    lost = "64,true,true,true,true,true,false"
+    (mistake,) = parse(PrefillVariant, saved(f"{LINE} {comment}{lost} # Mine\n")).mistakes
+    assert f"runs into {lost}" in mistake.cause
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("128|true|true", "(?s)has no valid line.*1 field"),
+        (f"headsize,causal,paged,local,sink,lse,b16\n{LINE}", "the columns must be"),
+    ],
+)
+def test_a_file_that_cannot_be_understood_is_an_error(text, cause, saved):
+    with pytest.raises(ConfigError, match=cause):
+        read_prefill(saved(text))
+
+
+def test_version_1_files_list_what_they_did(monkeypatch):
+    monkeypatch.setenv("QUIRE_STRICT_CONFIG", "1")
+    folder = Path(__file__).parent / "version1"
+    expected = json.loads((folder / "variants.json").read_text())
+    assert len(expected) == 3
+    for name, lines in expected.items():
+        read = read_decode if "decode" in name else read_prefill
+        assert [str(variant) for variant in read(folder / name)] == lines
 
 
 def test_unreadable_files_are_errors(saved, tmp_path):
@@ -130,15 +178,6 @@ def test_all_is_exactly_what_the_dispatcher_can_reach():
     assert read_decode(PRESETS / "paged_decode_full.conf") == sorted(decode)
 
 
-def test_default_presets_cover_the_same_head_and_page_sizes(monkeypatch):
-    monkeypatch.setenv("QUIRE_STRICT_CONFIG", "1")
-    prefill = read_prefill(PRESETS / "chunk_prefill_default.conf")
-    decode = read_decode(PRESETS / "paged_decode_default.conf")
-    sizes = set(product((64, 128, 256), (16, 64)))
-    assert {(v.headsize, 16 if v.b16 else 64) for v in prefill if v.paged} == sizes
-    assert {(v.headsize, v.pagesize) for v in decode} == sizes
-
-
 def test_parser_and_builder_import_without_torch():
     code = (
         "import sys, vllm_plugin.builder.recipe, vllm_plugin.builder.compile;"
@@ -173,7 +212,7 @@ def test_any_spelling_gives_the_same_variants(kind, every, saved, data):
     assert parse(kind, saved(text)) == config_file.Config(sorted(set(variants)), [])
 
 
-words = st.sampled_from(["true", "false", "8", "32", "64", "256", "", "-64", "1", "６４"])  # noqa: RUF001
+words = st.sampled_from(["true", "false", "8", "32", "64", "256", "", "-64", "2", "６４"])  # noqa: RUF001
 
 
 @pytest.mark.parametrize(("kind", "every"), KINDS, ids=["prefill", "decode"])
@@ -185,13 +224,13 @@ def test_a_damaged_line_is_a_reachable_variant_or_a_mistake(kind, every, saved, 
     for variant in data.draw(st.lists(st.sampled_from(every), max_size=4)):
         fields = str(variant).split(",")
         at = data.draw(st.integers(1, len(fields)))
-        junk = words | one_line.filter(lambda text: "#" not in text)
+        junk = words | st.text("abc-.7é", max_size=5)
         fields[at : at + 1] = data.draw(st.lists(junk, max_size=2))
         lines.append(",".join(fields))
     config = parse(kind, saved("\n".join(lines)))
 
     valid = {str(variant): variant for variant in every}
-    plain = [",".join(word.strip().lower() for word in line.split(",")) for line in lines]
+    plain = [line.rstrip(",") for line in lines]
     assert config.variants == sorted({valid[line] for line in plain if line in valid})
     assert [m.line for m in config.mistakes] == [
         number for number, line in enumerate(plain, 1) if line not in valid

@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 
+from vllm_plugin.builder.units import DEFAULT_DTYPES
 from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_prefill
 from vllm_plugin.catalog.selection import Kernel, needed_decode, needed_prefill, select
 from vllm_plugin.catalog.variants import PrefillVariant, all_decode, all_prefill
@@ -29,13 +30,14 @@ def layer(head_size=128, group=4, **changes):
 
 def build(variants, dtypes="bf16"):
     pairs = [
-        (tier, variant)
+        (tier, variant.on_tier(tier) if isinstance(variant, PrefillVariant) else variant)
         for variant in variants
         for tier in (
             ("portable", "hopper") if isinstance(variant, PrefillVariant) else ("portable",)
         )
     ]
-    return [Kernel(index, tier, variant, dtypes) for index, (tier, variant) in enumerate(pairs)]
+    entries = enumerate(product(dict.fromkeys(pairs), dtypes.split(",")))
+    return [Kernel(index, *pair, entry) for index, (pair, entry) in entries]
 
 
 def of_lines(*lines):
@@ -44,7 +46,8 @@ def of_lines(*lines):
 
 DEFAULT = build(
     read_prefill(PRESETS / "chunk_prefill_default.conf")
-    + read_decode(PRESETS / "paged_decode_default.conf")
+    + read_decode(PRESETS / "paged_decode_default.conf"),
+    DEFAULT_DTYPES,
 )
 FULL = build(all_prefill() + all_decode())
 
@@ -63,7 +66,7 @@ FULL = build(all_prefill() + all_decode())
         (layer(window=(-1, 5)), "128,true,true,false,false,false,false"),
     ],
 )
-def test_needed_prefill(spec, line):
+def test_the_needed_prefill_line_is_the_smallest_that_covers(spec, line):
     assert str(needed_prefill(spec)) == line
 
 
@@ -78,7 +81,7 @@ def test_needed_prefill(spec, line):
         (layer(512, group=16, block_size=96), 1, (8, 512, 32)),
     ],
 )
-def test_needed_decode(spec, queries, sizes):
+def test_the_needed_decode_line_has_the_tile_that_fits(spec, queries, sizes):
     need = needed_decode(spec, queries)
     assert (need.qgroup, need.headsize, need.pagesize) == sizes
 
@@ -99,6 +102,34 @@ def test_default_preset_serves_common_layers():
         assert chosen.decode.variant.pagesize == (64 if block_size == 64 else 16)
         if queries == 2048:
             assert chosen.prefill.variant.b16 == (block_size == 16)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head_size": 512},
+        {"head_size": 256, "causal": False, "window": (255, 255), "block_size": None},
+        {"causal": False},
+        {"head_size": 64, "group": 8, "sinks": True, "window": (127, -1)},
+        {"dtype": torch.float16, "kv_dtype": torch.float8_e4m3fn},
+        {"dtype": torch.float16, "kv_dtype": torch.float8_e5m2},
+    ],
+    ids=["Gemma 4", "EmbeddingGemma", "drafter", "gpt-oss", "fp16 and E4M3", "fp16 and E5M2"],
+)
+def test_default_preset_serves_popular_models_on_both_tiers(changes):
+    portable = [kernel for kernel in DEFAULT if kernel.tier == "portable"]
+    for block_size in (16, 32, 64, 128):
+        spec = layer(**{"block_size": block_size} | changes)
+        for kernels, tier in ((DEFAULT, "hopper"), (portable, "portable")):
+            assert not any(select(kernels, spec, queries).gap for queries in (1, 4, 16))
+            assert select(kernels, spec, 2048).prefill.tier == tier
+
+
+@pytest.mark.parametrize("b16", ["true", "false"])
+def test_one_portable_kernel_serves_every_block_size(b16):
+    kernels = of_lines(f"128,true,true,false,false,false,{b16}")
+    tiers = [select(kernels, layer(block_size=size), 100).prefill.tier for size in (16, 64)]
+    assert tiers == (["hopper", "portable"] if b16 == "true" else ["portable", "hopper"])
 
 
 @pytest.mark.parametrize("spec", [layer(), layer(96, 12, block_size=32, window=(9, 0), lse=True)])
@@ -129,7 +160,7 @@ def test_prefill_is_launched_only_when_a_request_may_outgrow_the_decode_tile():
         layer(causal=False),
         layer(window=(3, 0)),
         layer(sinks=True),
-        layer(block_size=16),
+        layer(256, block_size=16),
         layer(block_size=None),
     ],
 )
@@ -144,6 +175,6 @@ def test_a_gap_names_the_line_that_closes_it(spec, queries):
 
 def test_dtypes_must_match():
     spec = layer(kv_dtype=torch.float8_e5m2)
-    assert "add bf16:fp8_e5m2 to QUIRE_DTYPES" in select(DEFAULT, spec, 1).gap
+    assert "add bf16:fp8_e5m2 to QUIRE_DTYPES" in select(FULL, spec, 1).gap
     assert not select(build(all_decode(), "bf16:fp8_e5m2"), spec, 1).gap
     assert "float32" in select(DEFAULT, layer(dtype=torch.float32, kv_dtype=torch.float32), 1).gap

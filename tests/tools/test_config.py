@@ -75,7 +75,7 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
     # A build of the written files covers the model, and one without their first line does not.
     variants = read_prefill(variables["VLLM_CHUNK_PREFILL_CONFIG"])
     variants += read_decode(variables["VLLM_PAGED_DECODE_CONFIG"])
-    kernels = [Kernel(index, "portable", variant, dtypes) for index, variant in enumerate(variants)]
+    kernels = [Kernel(index, "hopper", variant, dtypes) for index, variant in enumerate(variants)]
     monkeypatch.setattr(device, "extension", object)
     monkeypatch.setattr(device, "compiled_kernels", lambda _: kernels)
     assert configure(config, *options.split())["covered"]
@@ -97,6 +97,9 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
         ({"model_type": "mamba"}, "", "no attention layer"),
         ({"model_type": "no-such-type"}, "", "no-such-type"),
         (LLAMA | {"hidden_size": "wide"}, "", "hidden_size"),
+        (LLAMA | {"sliding_window": "4096"}, "", "sliding_window '4096'"),
+        (LLAMA | {"v_head_dim": 64.5}, "", "v_head_dim 64.5"),
+        (LLAMA | {"head_dim": 100}, "", "head_size is 100"),
     ],
 )
 def test_refusals_name_the_cause_and_write_nothing(config, options, cause, configure, tmp_path):
@@ -145,11 +148,11 @@ def test_rebuild_uses_the_source_it_was_installed_from(origin, source, monkeypat
 
 def test_check_lists_variants_and_mistakes(tmp_path, capsys):
     path = tmp_path / "mine.conf"
-    path.write_text("8,64,16,true,false,false\n8,64,16,yes,false,false\n")
+    path.write_text("8,64,16,true,false,false\n8,64,16,maybe,false,false\n")
     assert main(["config", "--check", str(path)]) == 1
     output = capsys.readouterr().out
     assert "  8,64,16,true,false,false\n" in output
-    assert f"{path}:2: '8,64,16,yes,false,false': bad boolean 'yes' for causal" in output
+    assert f"{path}:2: '8,64,16,maybe,false,false': bad boolean 'maybe' for causal" in output
 
     presets = sorted(preset.name for preset in PRESETS.glob("*.conf"))
     assert main(["config", "--json", "--check", *presets]) == 0

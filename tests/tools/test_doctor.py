@@ -2,6 +2,7 @@
 
 import json
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,6 +66,13 @@ def test_gpu_without_kernels_gets_a_build_command(monkeypatch):
     monkeypatch.setattr(findings, "extension", lambda: None)
     finding = findings.kernels()
     assert finding.status == "problem" and "TORCH_CUDA_ARCH_LIST=8.9 " in finding.remedy
+
+
+def test_lines_that_the_build_skipped_are_a_problem(doctor, monkeypatch):
+    monkeypatch.setattr(findings, "extension", lambda: SimpleNamespace(__file__="_C.so"))
+    monkeypatch.setattr(findings, "kernel_list", list)
+    monkeypatch.setattr(findings.skipped, "read", {"_C.so": ["mine.conf:2: '80': 1 field"]}.get)
+    assert "mine.conf:2: '80': 1 field" in doctor()["configs"]
 
 
 def test_module_that_does_not_load(doctor, monkeypatch):

@@ -12,6 +12,7 @@ from pathlib import Path
 import ninja
 import pybind11
 
+from . import skipped
 from .architectures import HOPPER_GENCODE
 from .errors import BuildError
 from .jobs import job_count
@@ -62,10 +63,15 @@ def _ninja_file(recipe: Recipe, csrc: Path) -> str:
     # NVIDIA's wheel keeps its libraries in lib, where its nvcc does not look.
     link_flags = [*_LINK_FLAGS, f"-L{recipe.toolkit.root / 'lib'}", *portable]
 
-    sources = {f"csrc/{path.name}": portable + python for path in sorted(csrc.glob("*.cpp"))}
-    sources |= {f"csrc/{path.name}": portable for path in sorted(csrc.glob("*.cu"))}
-    for unit in recipe.units:
+    def found(pattern: str) -> list[str]:
+        return sorted(f"csrc/{path.relative_to(csrc)}" for path in csrc.rglob(pattern))
+
+    # ninja starts jobs in this order. With the long ones first, no core ends up working alone.
+    sources = dict.fromkeys(found("*.cpp"), portable + python)
+    sources |= dict.fromkeys(found("*.cu"), portable)
+    for unit in sorted(recipe.units, key=lambda unit: unit.effort, reverse=True):
         sources[f"units/{unit.name}.cu"] = [HOPPER_GENCODE] if unit.tier == "hopper" else portable
+    sources["units/skipped.cpp"] = portable
 
     lines = [
         f"nvcc = {_words([str(recipe.toolkit.nvcc), *host])}",
@@ -98,6 +104,7 @@ def build_module(recipe: Recipe, csrc: Path, workdir: Path, output: Path) -> Non
         _write_if_changed(workdir / "toolkit", str(recipe.toolkit))
         for unit in recipe.units:
             _write_if_changed(workdir / "units" / f"{unit.name}.cu", unit.text)
+        _write_if_changed(workdir / "units/skipped.cpp", skipped.source(recipe.skipped))
         _write_if_changed(workdir / "build.ninja", _ninja_file(recipe, csrc))
 
         command = [str(Path(ninja.BIN_DIR, "ninja")), f"-j{jobs}"]

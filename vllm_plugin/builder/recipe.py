@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..catalog import config_file
-from ..catalog.variants import Variant
+from ..catalog.variants import DecodeVariant, PrefillVariant, Variant
 from ..core import settings
 from .architectures import Architecture, target_architectures
 from .errors import BuildError
@@ -22,6 +22,7 @@ class Recipe:
     architectures: list[Architecture]
     units: list[Unit]
     werror: bool = False
+    skipped: tuple[str, ...] = ()  # Config lines, each with its place and cause.
 
 
 def _chosen(variable: str, preset: str) -> Path:
@@ -35,14 +36,29 @@ def _chosen(variable: str, preset: str) -> Path:
     return path
 
 
+def _listed() -> tuple[list[Variant], tuple[str, ...]]:
+    """The variants of both config files, and their skipped lines."""
+    prefill_path = _chosen(config_file.PREFILL_VARIABLE, "chunk_prefill_default.conf")
+    decode_path = _chosen(config_file.DECODE_VARIABLE, "paged_decode_default.conf")
+    prefill = config_file.load(PrefillVariant, prefill_path)
+    decode = config_file.load(DecodeVariant, decode_path)
+    if not prefill.variants:
+        raise BuildError(
+            f"{prefill_path} lists no variant, and every model needs a prefill kernel; "
+            f"add a line of {config_file.header(PrefillVariant)}"
+        )
+    if not decode.variants and any(variant.paged for variant in prefill.variants):
+        raise BuildError(
+            f"{decode_path} lists no variant, and the paged lines of {prefill_path} need a "
+            f"decode kernel; add a line of {config_file.header(DecodeVariant)}"
+        )
+    skipped = tuple(map(str, prefill.mistakes + decode.mistakes))
+    return [*prefill.variants, *decode.variants], skipped
+
+
 def recipe_from_environment() -> Recipe | None:
     """None if only the PyTorch fallback is to be installed. Bad settings raise even then."""
-    variants: list[Variant] = [
-        *config_file.read_prefill(
-            _chosen(config_file.PREFILL_VARIABLE, "chunk_prefill_default.conf")
-        ),
-        *config_file.read_decode(_chosen(config_file.DECODE_VARIABLE, "paged_decode_default.conf")),
-    ]
+    variants, skipped = _listed()
     dtypes = parse_dtypes(os.environ.get("QUIRE_DTYPES", ""))
     if settings.switch("QUIRE_NO_KERNELS"):
         reason = "QUIRE_NO_KERNELS is set"
@@ -53,6 +69,10 @@ def recipe_from_environment() -> Recipe | None:
     else:
         hopper = any(each.number == 90 for each in architectures)
         units = translation_units(variants, dtypes, hopper)
-        return Recipe(toolkit, architectures, units, settings.switch("QUIRE_WERROR"))
+        if not units:
+            raise BuildError(
+                f"QUIRE_DTYPES is {','.join(dtypes)!r}, which suits no head size listed"
+            )
+        return Recipe(toolkit, architectures, units, settings.switch("QUIRE_WERROR"), skipped)
     logger.warning("Quire compiles no kernels, and PyTorch will serve every call: %s", reason)
     return None

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 
 from ..catalog.variants import QUANTISED_FORMATS, QUERY_DTYPES, PrefillVariant, Variant
+from ..core.formats import FORMATS
 
-DEFAULT_DTYPES = "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4"
+DEFAULT_DTYPES = "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,fp16:fp8_e4m3,fp16:fp8_e5m2"
 
-_QUERY_TYPES = {"bf16": "Bf16", "fp16": "Fp16"}
-_KV_FORMATS = {"": "Native", "fp8_e4m3": "E4m3", "fp8_e5m2": "E5m2", "nvfp4": "Nvfp4"}
 _NAMESPACES = {"hopper": "sm90", "portable": "sm80"}
 _ENTRIES = [*QUERY_DTYPES, *(f"{q}:{kv}" for q in QUERY_DTYPES for kv in QUANTISED_FORMATS)]
 
@@ -18,6 +17,7 @@ class Unit:
     name: str  # A file name, without its suffix.
     text: str
     tier: str  # "hopper" or "portable"
+    effort: tuple[int, ...]  # Units that take longer to compile compare higher.
 
 
 def parse_dtypes(text: str) -> list[str]:
@@ -39,13 +39,23 @@ def _name(variant: Variant) -> str:
     return "_".join(name if v is True else f"{name[0]}{v}" for name, v in values if v)
 
 
+def _types(entry: str) -> str:
+    """An entry of QUIRE_DTYPES as template arguments."""
+    query, _, kv = entry.partition(":")
+    return f"{FORMATS[query].cxx_type}, {FORMATS[kv].cxx_type if kv else 'Native'}"
+
+
+def _effort(variant: Variant, tier: str) -> tuple[int, ...]:
+    """Prefill has the most code, and a kernel's unrolled loops grow with its tile."""
+    if isinstance(variant, PrefillVariant):
+        return 1, tier == "hopper", variant.headsize
+    return 0, variant.qgroup * variant.headsize
+
+
 def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
     phase = "Prefill" if isinstance(variant, PrefillVariant) else "Decode"
     namespace = _NAMESPACES[tier]
-    kernels = ",\n".join(
-        f"    {namespace}::{phase}<Variant, {_QUERY_TYPES[query]}, {_KV_FORMATS[kv]}>"
-        for query, _, kv in (entry.partition(":") for entry in dtypes)
-    )
+    kernels = ",\n".join(f"    {namespace}::{phase}<Variant, {_types(each)}>" for each in dtypes)
     text = (
         f'#include "{namespace}/{phase.lower()}.cuh"\n\n'
         "namespace quire {\n"
@@ -53,7 +63,7 @@ def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
         f"static const Registration<\n{kernels}>\n    registration;\n"
         "}  // namespace quire\n"
     )
-    return Unit(f"{phase.lower()}_{namespace}_{_name(variant)}", text, tier)
+    return Unit(f"{phase.lower()}_{namespace}_{_name(variant)}", text, tier, _effort(variant, tier))
 
 
 def translation_units(
@@ -62,11 +72,13 @@ def translation_units(
     """One unit per variant and tier. Decode is one kernel for every architecture."""
     units = []
     for variant in variants:
-        # A row's NVFP4 scales are copied four at a time.
-        usable = [each for each in dtypes if variant.headsize % 64 == 0 or "nvfp4" not in each]
+        steps = {each: FORMATS[each.rpartition(":")[2]].head_step for each in dtypes}
+        usable = [each for each, step in steps.items() if variant.headsize % step == 0]
         if not usable:
             continue
-        if hopper and isinstance(variant, PrefillVariant):
-            units.append(_unit(variant, usable, "hopper"))
-        units.append(_unit(variant, usable, "portable"))
-    return units
+        if isinstance(variant, PrefillVariant):
+            tiers = ("hopper", "portable") if hopper else ("portable",)
+            units += [_unit(variant.on_tier(tier), usable, tier) for tier in tiers]
+        else:
+            units.append(_unit(variant, usable, "portable"))
+    return list(dict.fromkeys(units))

@@ -1,6 +1,7 @@
 """Kernel config files: one line is one variant. The build imports this, so it needs no torch."""
 
 import logging
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -29,7 +30,9 @@ _PACKAGE = Path(__file__).parents[1]
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _SIZES = {"headsize": HEAD_SIZES, "qgroup": QGROUPS, "pagesize": PAGE_SIZES}
-_FLAGS = {"true": True, "false": False}
+_FLAGS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
+_LONGEST_LINE = 200  # How far back from a comment's end a joined line is looked for.
 
 
 class ConfigError(ValueError):
@@ -64,17 +67,23 @@ def locate(name: str | Path) -> Path:
     return preset if str(name) == path.name and not path.exists() and preset.is_file() else path
 
 
-def entries(path: Path) -> list[tuple[int, str]]:
-    """The numbered lines that are neither blank nor only a comment."""
+def _lines(path: Path) -> list[str]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8")
     except OSError as error:
         raise ConfigError(f"cannot read {path.absolute()}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     # Not splitlines(), which would end a comment at characters such as U+2028.
-    lines = (line.partition("#")[0].strip() for line in text.split("\n"))
-    return [(number, line) for number, line in enumerate(lines, 1) if line]
+    return text.split("\n")
+
+
+def _words(line: str) -> list[str]:
+    """A line's fields, without the quotes and the empty last cells that spreadsheets add."""
+    words = _SEPARATOR.split(line.replace('"', "").strip())
+    while words and not words[-1]:
+        words.pop()
+    return words
 
 
 def _value(name: str, word: str) -> int:
@@ -85,8 +94,8 @@ def _value(name: str, word: str) -> int:
     return choices[word.lower()]
 
 
-def _variant(kind: type[V], line: str) -> V:
-    names, words = header(kind).split(","), [word.strip() for word in line.split(",")]
+def _variant(kind: type[V], words: list[str]) -> V:
+    names = header(kind).split(",")
     if len(words) != len(names):
         count = "1 field" if len(words) == 1 else f"{len(words)} fields"
         raise ValueError(f"{count}, but a line has {len(names)}: {header(kind)}")
@@ -99,34 +108,80 @@ def _variant(kind: type[V], line: str) -> V:
     return variant
 
 
+def _variants(kind: type[V], words: list[str]) -> list[V]:
+    """What one line lists. `cat` runs two together if the first file has no last newline."""
+    found: list[V] = []
+    count: int = len(fields(kind))
+    while words:
+        every = re.fullmatch("(?:all)+([0-9]*)", words[0].lower())
+        if every and bool(every[1]) == (len(words) > 1):
+            found += [v for v in (*all_prefill(), *all_decode()) if isinstance(v, kind)]
+            words = [every[1], *words[1:]] if every[1] else []
+            continue
+        last = words[count - 1] if len(words) >= count else ""
+        seam = re.fullmatch(rf"({'|'.join(_FLAGS)})([0-9]+|all)", last.lower())
+        if seam is None or (seam[2] != "all" and len(words) == count):
+            break
+        found.append(_variant(kind, [*words[: count - 1], seam[1]]))
+        words = [seam[2], *words[count:]]
+    if words:
+        found.append(_variant(kind, words))
+    return found
+
+
+def _swallowed(kind: type[V], comment: str) -> V | None:
+    """A variant that ends the comment with no space before it, as `cat` leaves one."""
+    for digit in re.compile("[0-9]").finditer(comment, max(0, len(comment) - _LONGEST_LINE)):
+        try:
+            variant = _variant(kind, _words(comment[digit.start() :].partition("#")[0]))
+        except ValueError:
+            continue
+        before = comment[: digit.start()][-1:]
+        return variant if before.strip(' \t#"') else None
+    return None
+
+
 def parse(kind: type[V], path: Path) -> Config[V]:
     variants: set[V] = set()
     mistakes = []
-    for number, line in entries(path):
-        if line.lower() == "all":
-            variants.update(v for v in (*all_prefill(), *all_decode()) if isinstance(v, kind))
-            continue
-        try:
-            variants.add(_variant(kind, line))
-        except ValueError as error:
-            mistakes.append(Mistake(path, number, line, str(error)))
+    names = header(kind).split(",")
+    for number, whole in enumerate(_lines(path), 1):
+        # A byte order mark starts a file, also within several that were joined.
+        for part in whole.split("\ufeff"):
+            line, _, comment = part.partition("#")
+            words = _words(line)
+            if sorted(titles := [word.lower() for word in words]) == sorted(names):
+                if titles != names:
+                    raise ConfigError(f"{path}:{number}: the columns must be {header(kind)}")
+                continue
+            try:
+                variants.update(_variants(kind, words))
+            except ValueError as error:
+                mistakes.append(Mistake(path, number, line.strip(), str(error)))
+            if lost := _swallowed(kind, comment):
+                cause = (
+                    f"the comment runs into {lost}, as when files are joined; start a new line "
+                    "there, or add a space if it belongs to the comment"
+                )
+                mistakes.append(Mistake(path, number, part.strip(), cause))
     return Config(sorted(variants), mistakes)
 
 
-def _read(kind: type[V], path: str | Path) -> list[V]:
-    config: Config[V] = parse(kind, Path(path))
+def load(kind: type[V], path: Path) -> Config[V]:
+    """As `parse`, for a build. A malformed line is a warning, unless no line is sound."""
+    config: Config[V] = parse(kind, path)
     if settings.switch("QUIRE_STRICT_CONFIG") and config.mistakes:
         raise ConfigError("\n".join(["QUIRE_STRICT_CONFIG is set:", *map(str, config.mistakes)]))
+    if config.mistakes and not config.variants:
+        raise ConfigError("\n".join([f"{path} has no valid line:", *map(str, config.mistakes)]))
     for mistake in config.mistakes:
         logger.warning("warning: skipping %s", mistake)
-    return config.variants
+    return config
 
 
 def read_prefill(path: str | Path) -> list[PrefillVariant]:
-    """The file's variants. A malformed line is a warning, or under QUIRE_STRICT_CONFIG an error."""
-    return _read(PrefillVariant, path)
+    return load(PrefillVariant, Path(path)).variants
 
 
 def read_decode(path: str | Path) -> list[DecodeVariant]:
-    """As `read_prefill`."""
-    return _read(DecodeVariant, path)
+    return load(DecodeVariant, Path(path)).variants

@@ -80,7 +80,8 @@ def _pick_prefill(kernels: Sequence[Kernel], spec: AttentionSpec) -> Kernel | No
     covering = [
         (kernel.tier != "hopper", kernel.variant, kernel.index, kernel)
         for kernel in kernels
-        if isinstance(kernel.variant, PrefillVariant) and kernel.variant.covers(need)
+        if isinstance(kernel.variant, PrefillVariant)
+        and kernel.variant.on_tier(kernel.tier).covers(need.on_tier(kernel.tier))
     ]
     return min(covering)[-1] if covering else None
 

@@ -1,13 +1,15 @@
 """The kernel variants that exist, and which calls each of them covers."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from itertools import product
+
+from ..core.formats import FORMATS
 
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 QGROUPS = (8, 16, 32)
 PAGE_SIZES = (16, 32, 64)
-QUERY_DTYPES = ("bf16", "fp16")
-QUANTISED_FORMATS = ("fp8_e4m3", "fp8_e5m2", "nvfp4")
+QUERY_DTYPES = tuple(name for name, f in FORMATS.items() if f.cxx_type and not f.quantised)
+QUANTISED_FORMATS = tuple(name for name, f in FORMATS.items() if f.quantised)
 
 # A decode warp keeps qgroup x headsize float32 sums in at most 128 registers a thread.
 MAX_DECODE_SUMS = 128 * 32
@@ -30,6 +32,10 @@ class PrefillVariant(_Line):
     sink: bool
     lse: bool
     b16: bool
+
+    def on_tier(self, tier: str) -> "PrefillVariant":
+        """Only Hopper has a tile policy for 16-token pages. Elsewhere one kernel serves both."""
+        return self if tier == "hopper" else replace(self, b16=False)
 
     def covers(self, need: "PrefillVariant") -> bool:
         return (

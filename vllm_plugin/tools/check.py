@@ -42,8 +42,12 @@ def check_files(names: Sequence[str], kind: str | None, as_json: bool) -> int:
         for report in reports:
             path, variants, mistakes = report["file"], report["variants"], report["mistakes"]
             print(f"{path}: {report['kind']} variants: {len(variants)}, mistakes: {len(mistakes)}")
+            if not variants:
+                print("  (the file lists no variant)")
             for variant in variants:
                 print(f"  {variant}")
             for mistake in mistakes:
                 print(config_file.Mistake(path, **mistake))
-    return int(any(report["mistakes"] for report in reports))
+    # A model without a cache needs no decode kernel, but each needs prefill.
+    empty = any(each["kind"] == "prefill" and not each["variants"] for each in reports)
+    return int(empty or any(report["mistakes"] for report in reports))

@@ -58,6 +58,7 @@ def run(args: argparse.Namespace) -> int:
         "GPU": findings.gpu,
         "toolkit": findings.toolkit,
         "kernels": findings.kernels,
+        "configs": findings.config_lines,
         "settings": findings.environment,
         "vLLM": findings.vllm,
         "plugin": findings.plugin,

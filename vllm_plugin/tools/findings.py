@@ -8,6 +8,7 @@ from typing import Literal
 
 import torch
 
+from ..builder import skipped
 from ..builder.architectures import visible_gpus
 from ..builder.errors import BuildError
 from ..builder.toolkit import find_toolkit
@@ -95,6 +96,20 @@ def kernels() -> Finding:
         if gap := device_at(place).gap:
             return Finding("problem", f"{place}: {gap}", _rebuild())
     return Finding("ok", detail)
+
+
+def config_lines() -> Finding:
+    try:
+        module = extension()
+    except ImportError:
+        module = None  # The check of the kernels reports it.
+    if module is None or not (lines := skipped.read(module.__file__)):
+        return Finding("ok", "the build skipped no line")
+    return Finding(
+        "problem",
+        f"the build skipped {'; '.join(lines)}",
+        "correct or remove those lines, and build again",
+    )
 
 
 def environment() -> Finding:
