@@ -1,23 +1,27 @@
-"""Draw the results of `quire bench --output FILE`: each contender's speed beside the floor."""
+"""Draw the results of `quire bench --output FILE`, or of `engine.py --output FILE`."""
 
 import argparse
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from vllm_plugin.tools.bench.names import CASCADE, FA3, FA4, FLASHINFER, QUIRE, TRITON, XQA
 from vllm_plugin.tools.bench.output import describe
-from vllm_plugin.tools.bench.results import Results, Row, good_times
-from vllm_plugin.tools.bench.targets import FA3, FLASHINFER, QUIRE, TRITON, XQA
+from vllm_plugin.tools.bench.results import Results, Row, good_times, method
 
 FORMATS = ("svg", "png", "pdf")
 PEER_STYLES = {
     FA3: ("o", "#222222"),
+    FA4: ("P", "#777777"),
+    CASCADE: ("X", "#0072b2"),
     FLASHINFER: ("s", "#e69f00"),
     XQA: ("D", "#009e73"),
     TRITON: ("^", "#cc79a7"),
@@ -80,12 +84,45 @@ def draw(results: Results) -> Figure:
         label.set_fontweight("normal" if y in rows else "bold")
     axes.set(xlim=(0, None), ylim=(len(labels) - 0.3, -0.7))
     axes.set_xlabel("Speed as a share of the floor's (further right is faster)")
-    axes.set_title(describe(results["machine"]), fontsize=8)
+    axes.set_title(f"{describe(results['machine'])}\n{method(results)}", fontsize=8)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=7, frameon=False, fontsize=9)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False, fontsize=9)
     return figure
+
+
+def draw_engine(results: Mapping[str, Any]) -> Figure:
+    rows = [row for row in results["rows"] if row["ratio"]]
+    if not rows:
+        raise ValueError("the results hold no load that both engines served")
+    figure = Figure(figsize=(8, 1.3 + 0.4 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    gains = [row["ratio"] for row in rows]
+    colours = [BAR_COLOURS[BEHIND if gain < 1 else AHEAD] for gain in gains]
+    bars = axes.barh([row["load"] for row in rows], gains, height=0.65, color=colours)
+    labels = [
+        f"{row['ratio']:.2f}x  ({row['quire']['tokens_per_s']:,.0f} against "
+        f"{row['default']['tokens_per_s']:,.0f})"
+        for row in rows
+    ]
+    axes.bar_label(bars, labels, padding=5, fontsize=9)
+    axes.axvline(1, color="grey", linestyle="--", linewidth=1)
+    axes.set(xlim=(0, 1.45 * max(1, *gains)), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_xlabel("Tokens a second with Quire, over those with vLLM's default backend")
+    axes.set_title(describe(results["machine"]), fontsize=8)
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def image(figure: Figure, form: str) -> bytes:
+    """As SVG, the same figure always gives the same bytes."""
+    buffer = BytesIO()
+    with rc_context({"svg.hashsalt": "quire"}):
+        metadata = {"Date": None} if form == "svg" else None
+        figure.savefig(buffer, format=form, dpi=150, metadata=metadata)
+    return buffer.getvalue()
 
 
 def chart(source: Path, target: Path, force: bool) -> None:
@@ -95,17 +132,16 @@ def chart(source: Path, target: Path, force: bool) -> None:
     if target.exists() and not force:
         raise ValueError(f"{target} exists; name another file, or replace it with --force")
     try:
-        figure = draw(json.loads(source.read_bytes()))
+        results = json.loads(source.read_bytes())
+        figure = draw_engine(results) if "engine_options" in results else draw(results)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{source} holds no results of quire bench to draw: {error!r}") from None
-    image = BytesIO()  # So that a failure to render leaves an earlier chart whole.
-    figure.savefig(image, format=form, dpi=150)
-    target.write_bytes(image.getvalue())
+        raise ValueError(f"{source} holds no benchmark's results to draw: {error!r}") from None
+    target.write_bytes(image(figure, form))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="the JSON that quire bench saved")
+    parser.add_argument("results", type=Path, help="the JSON that a benchmark saved")
     parser.add_argument("chart", type=Path, help=f"the file to write: {', '.join(FORMATS)}")
     parser.add_argument("--force", action="store_true", help="replace the chart if it exists")
     args = parser.parse_args(argv)

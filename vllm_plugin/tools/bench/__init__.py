@@ -1,1 +1,1 @@
-"""The benchmarks. docs/performance.md has the commands and the method."""
+"""The kernel benchmark. docs/performance.md has the commands and the method."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from random import Random
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...core.codecs import decode_nvfp4
 from ...core.formats import NVFP4
 from .workloads import Workload
 
-CACHE_BYTES = 400_000_000  # Read in each replay: eight times an H100's L2.
+CACHE_BYTES = 400_000_000  # Distinct bytes in each replay: eight times an H100's L2.
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,16 @@ class Case:
         self.block_size = spec.block_size
         self._generator = torch.Generator(place).manual_seed(0)
 
-        queries, keys = zip(*workload.requests, strict=True)
+        order = list(range(len(workload.requests)))
+        if workload.prefixes:
+            Random(0).shuffle(order)  # Requests that share need not be neighbours.
+        self.requests = [workload.requests[index] for index in order]
+        queries, keys = zip(*self.requests, strict=True)
         self.max_seqlen_q, self.max_seqlen_k = max(queries), max(keys)
         self.starts = [0, *accumulate(queries)]
         self.cu_seqlens_q = torch.tensor(self.starts, dtype=torch.int32, device=place)
         self.seqused_k = torch.tensor(keys, dtype=torch.int32, device=place)
-        self.block_table = self._block_table()
+        self.block_table = self._block_table()[order].to(place)
 
         self.q = self.random(workload.tokens, spec.num_heads, spec.head_size)
         # Large enough beside thousands of keys that ignoring them fails the check.
@@ -73,10 +78,18 @@ class Case:
         live = torch.zeros(len(self.workload.requests), width, dtype=torch.bool)
         for row, (queries, keys) in zip(live, self.workload.requests, strict=True):
             row[self.workload.first_key(keys - queries) // size : -(-keys // size)] = True
-        shuffled = torch.randperm(int(live.sum()), generator=torch.Generator().manual_seed(0))
+        # Number the entries, give all readers of a page one number, and deal pages to the numbers.
+        entries = torch.arange(live.numel()).view(live.shape)
+        count, start = len(entries), 0
+        for tokens, copies in self.workload.prefixes:
+            columns = slice(start, start + tokens // size)
+            entries[:, columns] = entries[torch.arange(count) * copies // count, columns]
+            start = columns.stop
+        distinct, pages = torch.unique(entries[live], return_inverse=True)
+        shuffled = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0))
         table = torch.zeros(live.shape, dtype=torch.int32)
-        table[live] = shuffled.int() + 1
-        return table.to(self.place)
+        table[live] = shuffled[pages].int() + 1
+        return table
 
     def _cache(self, pages: int) -> Cache:
         spec = self.spec

@@ -7,8 +7,8 @@ import torch
 
 from ...api.attention import plan_attention, run_attention, workspace_bytes
 from .case import Cache, Case
+from .names import QUIRE
 from .reference import Errors, Reference
-from .targets import QUIRE
 
 # Of a row's norm. Rounding weights and output to bfloat16 gives about 0.003, and rounding
 # queries and weights to FP8 about 0.04.
@@ -53,7 +53,7 @@ class Quire(Contender):
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        size = workspace_bytes(case.spec, len(case.workload.requests), case.place)
+        size = workspace_bytes(case.spec, len(case.requests), case.place)
         self.workspace = torch.empty(size, dtype=torch.uint8, device=case.place)
         self.descale = case.unit_scale if case.spec.kv_dtype != case.spec.dtype else None
 

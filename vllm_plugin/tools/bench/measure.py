@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from enum import Enum
 from statistics import median, quantiles
 
+from ...core.errors import FallbackError
 from ...runtime.device import device_at
 from . import timing
 from .case import Case
@@ -14,6 +15,8 @@ from .results import Outcome
 
 _PLAN_SAMPLES = 5
 _PLANS_PER_GRAPH = 50  # Enough that launching the graph does not show.
+_SPACER = "spacer"
+_SPACER_VALUES = 4096  # One token's hidden state.
 
 
 class Mode(Enum):
@@ -22,20 +25,43 @@ class Mode(Enum):
     PLAN = "GPU time of a step's plan, in a CUDA graph"
 
 
-def _work(contender: Contender, mode: Mode) -> timing.Work:
+class _Spacer:
+    """An ordinary small kernel, as a model has between its attention calls.
+
+    Without it each of Quire's calls would start under the last, which no model allows.
+    """
+
+    def __init__(self, case: Case) -> None:
+        self.values, self.layers = case.q.new_zeros(_SPACER_VALUES), len(case.caches)
+        self()  # Loads the kernel, before any capture.
+
+    def __call__(self) -> None:
+        self.values.add_(1)
+
+    def alone(self) -> None:
+        for _ in range(self.layers):
+            self()
+
+
+def _work(contender: Contender, mode: Mode, spacer: _Spacer) -> timing.Work:
+    def layers() -> None:
+        for cache in contender.case.caches:
+            spacer()
+            contender.call(cache)
+
     def plans() -> None:
         for _ in range(_PLANS_PER_GRAPH):
             contender.plan()
 
     if mode is Mode.EAGER:
         return contender.step
-    return timing.capture(plans if mode is Mode.PLAN else contender.step)
+    return timing.capture(plans if mode is Mode.PLAN else layers)
 
 
 def measure(
     case: Case, kinds: Sequence[type[Contender]], rounds: int, mode: Mode = Mode.GRAPH
 ) -> dict[str, Outcome]:
-    reference = Reference(case)
+    reference, spacer = Reference(case), _Spacer(case)
     outcomes: dict[str, Outcome] = {}
     contenders, works = {}, {}
     for kind in kinds:
@@ -48,18 +74,22 @@ def measure(
             if kind.plans:
                 plan_times = [timing.wall_us(contender.plan) for _ in range(_PLAN_SAMPLES)]
                 outcome["plan_us"] = median(plan_times)
-            contenders[kind.name], works[kind.name] = contender, _work(contender, mode)
-        except (ImportError, Unsupported) as error:
+            contenders[kind.name], works[kind.name] = contender, _work(contender, mode, spacer)
+        except (ImportError, Unsupported, FallbackError) as error:
             outcomes[kind.name] = Outcome(status="skipped", note=str(error))
         except Exception as error:  # Libraries fail in any way, and the others still count.
             outcomes[kind.name] = Outcome(status="failed", note=f"{type(error).__name__}: {error}")
 
     clock = timing.host_us if mode is Mode.EAGER else timing.device_us
     calls = _PLANS_PER_GRAPH if mode is Mode.PLAN else len(case.caches)
-    for name, samples in timing.alternate(clock, works, rounds).items():
+    if mode is Mode.GRAPH:
+        works[_SPACER] = timing.capture(spacer.alone)
+    timed = timing.alternate(clock, works, rounds)
+    spacing = median(timed.pop(_SPACER, [0.0]))
+    for name, samples in timed.items():
         contender, outcome = contenders[name], outcomes[name]
         low, middle, high = quantiles(samples, method="inclusive")
-        outcome["us"], outcome["spread"] = middle / calls, (high - low) / middle
+        outcome["us"], outcome["spread"] = (middle - spacing) / calls, (high - low) / middle
 
         contender.poison()
         works[name]()

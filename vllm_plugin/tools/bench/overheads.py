@@ -9,9 +9,9 @@ from .case import Cache, Case
 from .contender import Contender, Quire
 from .lengths import K
 from .measure import Mode
+from .names import OVERHEADS, QUIRE
 from .peers_vllm import FlashAttention3
 from .reference import Errors, Reference, compare
-from .targets import OVERHEADS, PLAN_BUDGET_US, QUIRE
 from .workloads import LLAMA, Workload, decodes, fp8, prompts
 
 
@@ -26,7 +26,7 @@ class _Writer(Contender):
         heads = (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)
         fused = case.random(case.workload.tokens, sum(heads), spec.head_size)
         _, self.key, self.value = torch.split(fused, list(heads), dim=1)
-        requests = enumerate(case.workload.requests)
+        requests = enumerate(case.requests)
         slots = [case.slots(index, keys - queries, keys) for index, (queries, keys) in requests]
         self.pages, self.offsets = (torch.cat(part) for part in zip(*slots, strict=True))
         self.slot_mapping = self.pages * case.block_size + self.offsets
@@ -69,12 +69,11 @@ class VllmWriter(_Writer):
 
 @dataclass(frozen=True)
 class Overhead:
-    """Quire is to stay within the budget, or with none to be as fast as the peer."""
+    """One cost, timed for Quire and for the peer."""
 
     workload: Workload
     kinds: tuple[type[Contender], type[Contender]]
     mode: Mode
-    budget_us: float | None = None
 
 
 _ATTENTION, _WRITERS = (Quire, FlashAttention3), (QuireWriter, VllmWriter)
@@ -89,7 +88,17 @@ STANDARD = [
         Workload(OVERHEADS, "plan 256 requests", LLAMA, decodes(256, K)),
         _ATTENTION,
         Mode.PLAN,
-        PLAN_BUDGET_US,
+    ),
+    Overhead(
+        Workload(
+            OVERHEADS,
+            "plan 256 requests that share 128k",
+            LLAMA,
+            decodes(256, 128 * K + 64),
+            ((128 * K, 1),),
+        ),
+        _ATTENTION,
+        Mode.PLAN,
     ),
     Overhead(Workload(OVERHEADS, "eager call", LLAMA, decodes(1, K)), _ATTENTION, Mode.EAGER),
     *(Overhead(Workload(OVERHEADS, n, *call), _WRITERS, Mode.GRAPH) for n, call in _WRITES.items()),

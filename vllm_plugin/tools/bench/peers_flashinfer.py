@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.spec import FP8_DTYPES
 from .case import Cache, Case
 from .contender import FP8_TOLERANCE, Contender, Unsupported
-from .targets import FLASHINFER, XQA
+from .names import FLASHINFER, XQA
 
 _WORKSPACE_BYTES = 1 << 29
 
@@ -18,6 +18,8 @@ class _FlashInferKernel(Contender):
     def __init__(self, case: Case) -> None:
         if case.spec.head_size != case.spec.head_size_v:
             raise Unsupported("is timed only with keys and values of one size")
+        if case.spec.head_size > 256:
+            raise Unsupported("is timed only up to head size 256")
         super().__init__(case)
         self.layout = "HND" if case.head_major else "NHD"
 
@@ -43,7 +45,7 @@ class FlashInfer(_FlashInferKernel):
         from flashinfer.decode import BatchDecodeWithPagedKVCacheWrapper
         from flashinfer.prefill import BatchPrefillWithPagedKVCacheWrapper
 
-        requests, size = case.workload.requests, case.spec.head_size
+        requests, size = case.requests, case.spec.head_size
         decodes = len(list(takewhile(lambda request: request[0] == 1, requests)))
         workspace = self._workspace()
         self.parts: list[tuple[Any, tuple[Tensor, ...], dict[str, Any], slice]] = []
@@ -63,7 +65,7 @@ class FlashInfer(_FlashInferKernel):
     def _pages(self, requests: range) -> tuple[Tensor, ...]:
         """The block table as offsets, page ids and last pages' lengths; only ids on the GPU."""
         case = self.case
-        keys = [case.workload.requests[request][1] for request in requests]
+        keys = [case.requests[request][1] for request in requests]
         counts = [-(-length // case.block_size) for length in keys]
         rows = [case.block_table[r, :count] for r, count in zip(requests, counts, strict=True)]
         return (

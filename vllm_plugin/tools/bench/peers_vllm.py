@@ -7,11 +7,11 @@ import torch
 
 from .case import Cache, Case
 from .contender import FP8_TOLERANCE, Contender, Unsupported
-from .targets import FA3, TRITON
+from .names import CASCADE, FA3, FA4, TRITON
 
 
 class _VllmKernel(Contender):
-    """Both kernels take FP8 queries over an FP8 cache, and share these arguments."""
+    """These kernels take FP8 queries over an FP8 cache, and share these arguments."""
 
     def __init__(self, case: Case) -> None:
         spec = case.spec
@@ -25,7 +25,7 @@ class _VllmKernel(Contender):
             self.tolerance = FP8_TOLERANCE
         left = spec.window[0]
         self.window = (left, 0 if left >= 0 else -1)
-        self.descale = case.unit_scale.expand(len(case.workload.requests), spec.num_kv_heads)
+        self.descale = case.unit_scale.expand(len(case.requests), spec.num_kv_heads)
         self.arguments: dict[str, Any] = {
             "q": case.q.to(spec.kv_dtype),
             "out": self.out,
@@ -41,51 +41,120 @@ class _VllmKernel(Contender):
             "k_descale": self.descale,
             "v_descale": self.descale,
         }
-        self.attend: Callable[..., object]
+        self.attend: Callable[..., Any]
 
     def call(self, cache: Cache) -> None:
         self.attend(k=cache.k, v=cache.v, **self.arguments)
 
 
-class FlashAttention3(_VllmKernel):
-    name, plans = FA3, True
-
-    def __init__(self, case: Case) -> None:
+class _FlashAttention(_VllmKernel):
+    def __init__(self, case: Case, version: int) -> None:
         super().__init__(case)
         from vllm import vllm_flash_attn
 
-        if reason := vllm_flash_attn.fa_version_unsupported_reason(3):
+        if reason := vllm_flash_attn.fa_version_unsupported_reason(version):
             raise Unsupported(reason)
         self.attend = vllm_flash_attn.flash_attn_varlen_func
         self.schedule = vllm_flash_attn.get_scheduler_metadata
+        self.arguments |= {"fa_version": version, "s_aux": case.sinks}
+
+
+class FlashAttention3(_FlashAttention):
+    name, plans = FA3, True
+
+    def __init__(self, case: Case) -> None:
+        if case.spec.head_size > 256:
+            raise Unsupported("takes head sizes up to 256")
+        super().__init__(case, 3)
         # vLLM bounds the splits of the steps that it captures, and leaves the others free.
-        self.num_splits = 32 if case.workload.tokens <= 512 else 0
+        num_splits = 32 if case.workload.tokens <= 512 else 0
         if case.spec.batch_invariant:
-            self.num_splits = 1
-        self.arguments |= {
-            "fa_version": 3,
-            "num_splits": self.num_splits,
-            "q_descale": self.descale,
-            "s_aux": case.sinks,
-        }
+            num_splits = 1
+        self.arguments |= {"num_splits": num_splits, "q_descale": self.descale}
 
     def plan(self) -> None:
-        case, spec = self.case, self.case.spec
-        self.arguments["scheduler_metadata"] = self.schedule(
-            batch_size=len(case.workload.requests),
-            max_seqlen_q=case.max_seqlen_q,
-            max_seqlen_k=case.max_seqlen_k,
+        self._plan(self.arguments)
+
+    def _plan(self, arguments: dict[str, Any]) -> None:
+        spec = self.case.spec
+        arguments["scheduler_metadata"] = self.schedule(
+            batch_size=arguments["seqused_k"].shape[0],
+            max_seqlen_q=arguments["max_seqlen_q"],
+            max_seqlen_k=arguments["max_seqlen_k"],
             num_heads_q=spec.num_heads,
             num_heads_kv=spec.num_kv_heads,
             headdim=spec.head_size,
-            cache_seqlens=case.seqused_k,
+            cache_seqlens=arguments["seqused_k"],
             qkv_dtype=spec.kv_dtype,
-            cu_seqlens_q=case.cu_seqlens_q,
-            page_size=case.block_size,
-            causal=True,
+            cu_seqlens_q=arguments["cu_seqlens_q"],
+            page_size=spec.block_size,
+            causal=arguments["causal"],
             window_size=self.window,
-            num_splits=self.num_splits,
+            num_splits=arguments["num_splits"],
         )
+
+
+class Cascade(FlashAttention3):
+    """FlashAttention-3, told of the prefix that the whole batch has: two calls and a merge."""
+
+    name = CASCADE
+
+    def __init__(self, case: Case) -> None:
+        common, tokens = case.workload.common_prefix, case.workload.tokens
+        if not common:
+            raise Unsupported("needs a prefix that the whole batch has")
+        super().__init__(case)
+        from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
+
+        self.merge = merge_attn_states
+        both = self.arguments | {"return_softmax_lse": True}
+        # All queries as one request. The sinks count once, here.
+        prefix = both | {
+            "out": torch.empty_like(self.out),
+            "cu_seqlens_q": case.cu_seqlens_q.new_tensor([0, tokens]),
+            "max_seqlen_q": tokens,
+            "seqused_k": case.seqused_k.new_tensor([common]),
+            "max_seqlen_k": common,
+            "block_table": case.block_table[:1],
+            "causal": False,
+            **dict.fromkeys(("q_descale", "k_descale", "v_descale"), self.descale[:1]),
+        }
+        own = both | {
+            "out": torch.empty_like(self.out),
+            "seqused_k": case.seqused_k - common,
+            "max_seqlen_k": case.max_seqlen_k - common,
+            "block_table": case.block_table[:, common // case.block_size :],
+            "s_aux": None,
+        }
+        self.parts = prefix, own
+
+    def plan(self) -> None:
+        for part in self.parts:
+            self._plan(part)
+
+    def call(self, cache: Cache) -> None:
+        prefix, own = (self.attend(k=cache.k, v=cache.v, **part) for part in self.parts)
+        self.merge(self.out, *prefix, *own)
+
+
+class FlashAttention4(_FlashAttention):
+    """vLLM gives it no schedule, no bound on its splits, and no scales where they are 1."""
+
+    name = FA4
+
+    def __init__(self, case: Case) -> None:
+        if case.spec.batch_invariant:
+            raise Unsupported("is not batch invariant")
+        super().__init__(case, 4)
+        from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
+
+        self.restride = canonicalize_singleton_dim_strides
+        self.arguments |= {"num_splits": 0, "k_descale": None, "v_descale": None}
+        if case.spec.head_size == 512:  # Here alone, queries stay 16-bit over an FP8 cache.
+            self.arguments["q"] = case.q
+
+    def call(self, cache: Cache) -> None:
+        self.attend(k=self.restride(cache.k), v=self.restride(cache.v), **self.arguments)
 
 
 class Triton(_VllmKernel):

@@ -9,6 +9,7 @@ from torch import Tensor
 from .case import Case
 
 _ROWS_PER_REQUEST = 64
+_KEYS = 1 << 22  # Of all checked requests together, which bounds the time that this takes.
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,12 @@ def compare(got: Tensor, want: Tensor) -> Errors:
 
 
 class Reference:
-    """The last layer's output in float64, for rows spread evenly over every request."""
+    """The last layer's output in float64, for rows spread evenly over the requests."""
 
     def __init__(self, case: Case) -> None:
         rows, outputs = [], []
-        for request, (queries, _) in enumerate(case.workload.requests):
+        stride = math.ceil(sum(keys for _, keys in case.requests) / _KEYS)
+        for request, (queries, _) in list(enumerate(case.requests))[::stride]:
             count = min(queries, _ROWS_PER_REQUEST)
             picked = torch.arange(count, device=case.place) * (queries - 1) // max(1, count - 1)
             rows.append(case.starts[request] + picked)
@@ -47,7 +49,7 @@ class Reference:
 
 def _attend(case: Case, request: int, picked: Tensor) -> Tensor:
     spec = case.spec
-    queries, keys = case.workload.requests[request]
+    queries, keys = case.requests[request]
     first = case.workload.first_key(keys - queries)
     k, v = case.caches[-1].read(*case.slots(request, first, keys))
     q = case.q[case.starts[request] + picked].double() * spec.head_size**-0.5

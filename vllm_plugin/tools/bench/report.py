@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from .names import BEST_FA, FA4, PEERS, QUIRE
 from .output import describe, table
-from .results import Outcome, Results, Row, good_times
-from .targets import PEERS, QUIRE
+from .results import Outcome, Results, Row, good_times, method
 
 
 def _time(outcome: Outcome) -> str:
@@ -22,7 +22,7 @@ def _row(row: Row, peers: list[str]) -> Iterator[str]:
     yield from (row["group"], row["name"], _time(ours))
     for peer in peers:
         ratio = f" ({_ratio(row['ratios'][peer])})" if peer in row["ratios"] else ""
-        yield _time(row["outcomes"][peer]) + ratio
+        yield _time(row["outcomes"][peer]) + ratio if peer in row["outcomes"] else "-"
     yield from (f"{row['floor_us']:.1f}", _ratio(row["over_floor"]))
     yield f"{ours['error']:.2%}" if "error" in ours else "-"
 
@@ -37,19 +37,16 @@ def _attention(results: Results) -> Iterator[str]:
     header = ["Group", "Workload", QUIRE, *peers, "Floor", "Over floor", "Error"]
     yield table(header, [list(_row(row, peers)) for row in rows], labels=2)
 
-    yield "Geometric means, against the peers that ran every row. Targets are for an H100."
+    note = "Geometric means, against the peers that ran every row."
+    if FA4 in peers:
+        peers = [BEST_FA, *peers]
+        note += f"\n{BEST_FA} is the faster of FA3 and FA4 on each row, or the one that ran."
+    yield note
     lines = [
-        [
-            group["name"],
-            str(group["rows"]),
-            *(_ratio(group["means"].get(peer)) for peer in peers),
-            "-" if results["model"] else f"{group['target']}x {group['peer']}",
-            group["verdict"],
-        ]
+        [group["name"], str(group["rows"]), *(_ratio(group["means"].get(peer)) for peer in peers)]
         for group in results["groups"]
     ]
-    yield table(["Group", "Rows", *peers, "Target", "Verdict"], lines, labels=1)
-    yield "\n".join(f"{g['name']}: {why}" for g in results["groups"] for why in g["reasons"])
+    yield table(["Group", "Rows", *peers], lines, labels=1)
 
     plans: dict[str, list[float]] = {}
     for row in rows:
@@ -68,12 +65,10 @@ def _overheads(results: Results) -> str:
             row["peer"],
             _time(row["outcomes"][QUIRE]),
             _time(row["outcomes"][row["peer"]]),
-            f"{row['budget_us']:g}" if row["budget_us"] else "the peer's",
-            row["verdict"],
         ]
         for row in results["overheads"]
     ]
-    return table(["Overhead", "Peer", "Quire, us", "Peer, us", "Limit", "Verdict"], lines, labels=2)
+    return table(["Overhead", "Peer", "Quire, us", "Peer, us"], lines, labels=2)
 
 
 def _notes(results: Results) -> str:
@@ -93,7 +88,7 @@ def _notes(results: Results) -> str:
 
 
 def render(results: Results) -> str:
-    setting = filter(None, (results["model"], f"{results['layout']}-major pages"))
+    setting = filter(None, (results["model"], f"{results['layout']}-major pages", method(results)))
     parts = [f"{describe(results['machine'])}\n{', '.join(setting)}, {results['rounds']} rounds"]
     if results["rows"]:
         parts += _attention(results)

@@ -2,6 +2,8 @@
 
 from typing import Literal, NotRequired, TypedDict
 
+SPACED, BACK_TO_BACK = "a small kernel between calls", "calls back to back"
+
 
 class Outcome(TypedDict):
     """One contender on one row. Only a time whose status is `ok` enters a ratio."""
@@ -29,19 +31,13 @@ class Group(TypedDict):
     name: str
     rows: int
     means: dict[str, float]  # Geometric, for each peer that has a ratio in every row.
-    peer: str
-    target: float
-    verdict: Literal["met", "missed", "not judged"]
-    reasons: list[str]
 
 
 class OverheadRow(TypedDict):
     name: str
     measures: str
     peer: str
-    budget_us: float | None
     outcomes: dict[str, Outcome]
-    verdict: Literal["met", "missed", "not judged"]
 
 
 class Results(TypedDict):
@@ -49,10 +45,15 @@ class Results(TypedDict):
     model: str | None
     layout: str
     rounds: int
+    method: NotRequired[str]  # A file without it was timed back to back.
     ceilings: dict[str, float]
     rows: list[Row]
     groups: list[Group]
     overheads: list[OverheadRow]
+
+
+def method(results: Results) -> str:
+    return results.get("method", BACK_TO_BACK)
 
 
 def good_times(outcomes: dict[str, Outcome]) -> dict[str, float]:

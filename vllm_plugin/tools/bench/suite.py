@@ -3,47 +3,42 @@
 import argparse
 import os
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
 import torch
 
+from ...core.spec import AttentionSpec
 from ...runtime.device import device_at
-from ..model import attention_layers, load_config
-from . import judge, output, overheads, workloads
+from . import output, overheads, ratios, workloads
 from .case import Case
 from .contender import Contender, Quire
+from .floor import Ceilings
 from .measure import measure
+from .names import FA4
 from .overheads import Overhead
 from .peers_flashinfer import FlashInfer, Xqa
-from .peers_vllm import FlashAttention3, Triton
-from .results import Results
-from .targets import Ceilings
+from .peers_vllm import Cascade, FlashAttention3, FlashAttention4, Triton
+from .results import SPACED, OverheadRow, Results
 from .workloads import Workload
 
-_PEERS: tuple[type[Contender], ...] = (FlashAttention3, FlashInfer, Xqa, Triton)
+_PEERS: tuple[type[Contender], ...] = (
+    FlashAttention3,
+    FlashAttention4,
+    Cascade,
+    FlashInfer,
+    Xqa,
+    Triton,
+)
 
 
-def _model_workloads(args: argparse.Namespace) -> list[Workload]:
-    block_size = args.block_size or 64
-    layers = attention_layers(
-        load_config(args.model, bool(args.trust_remote_code)),
-        block_size=block_size,
-        dtype=args.dtype or "auto",
-        kv_cache_dtype=args.kv_cache_dtype or "auto",
-        ranks=args.tensor_parallel_size or 1,
-    )
-    decoders = [layer for layer in layers if layer.causal and layer.block_size == block_size]
-    if not decoders:
-        raise ValueError(f"{args.model} has no causal layer with a cache, and only those are timed")
-    return workloads.for_layers(decoders)
-
-
-def choose(args: argparse.Namespace) -> tuple[list[Workload], list[Overhead]]:
-    calls = _model_workloads(args) if args.model else workloads.STANDARD
-    extras = [] if args.model else overheads.STANDARD
+def choose(
+    args: argparse.Namespace, layers: Sequence[AttentionSpec]
+) -> tuple[list[Workload], list[Overhead]]:
+    """Among the workloads of a model's layers, or with no layers among the standard ones."""
+    calls = workloads.for_layers(layers) if layers else workloads.STANDARD
+    extras = [] if layers else overheads.STANDARD
     pool = [*calls, *(extra.workload for extra in extras)]
     for group in args.group or ():
         if not any(each.group == group for each in pool):
@@ -56,6 +51,15 @@ def choose(args: argparse.Namespace) -> tuple[list[Workload], list[Overhead]]:
             )
     pool = [each for each in pool if any(text.lower() in each.name for text in args.name or [""])]
     return [call for call in calls if call in pool], [x for x in extras if x.workload in pool]
+
+
+def _peers(args: argparse.Namespace, group: str) -> list[type[Contender]]:
+    def wanted(name: str) -> bool:
+        if name == FA4 and args.fa4_group:
+            return group in args.fa4_group
+        return args.peers is None or name.lower() in args.peers
+
+    return [peer for peer in _PEERS if wanted(peer.name)]
 
 
 def find_gpu() -> tuple[torch.device, str]:
@@ -76,13 +80,12 @@ def run(
 ) -> Results:
     place, gpu = find_gpu()
     os.environ["QUIRE_NO_FALLBACK"] = "1"
-    peers = [peer for peer in _PEERS if args.peers is None or peer.name.lower() in args.peers]
-    sizes = Counter(() if args.model else (each.group for each in workloads.STANDARD))
     results = Results(
         machine=output.machine(gpu),
         model=args.model,
         layout=args.layout,
         rounds=args.rounds,
+        method=SPACED,
         ceilings=asdict(ceilings),
         rows=[],
         groups=[],
@@ -106,17 +109,17 @@ def run(
     with output.saving(args.output, results), redirect_stdout(sys.stderr):
         for call in calls:
             case = begin(call)
-            outcomes = measure(case, [Quire, *peers], args.rounds)
+            outcomes = measure(case, [Quire, *_peers(args, call.group)], args.rounds)
             floor = ceilings.floor_us(call.moved_bytes, call.flops)
             results["rows"].append(
-                judge.row(call.group, call.name, len(case.caches), floor, outcomes)
+                ratios.row(call.group, call.name, len(case.caches), floor, outcomes)
             )
-            results["groups"] = judge.groups(results["rows"], sizes)
+            results["groups"] = ratios.groups(results["rows"])
             del case  # Before the next is allocated.
         for extra in extras:
             outcomes = measure(begin(extra.workload), extra.kinds, args.rounds, extra.mode)
             name, peer = extra.workload.name, extra.kinds[1].name
             results["overheads"].append(
-                judge.overhead(name, extra.mode.value, peer, extra.budget_us, outcomes)
+                OverheadRow(name=name, measures=extra.mode.value, peer=peer, outcomes=outcomes)
             )
     return results

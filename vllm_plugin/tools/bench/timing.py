@@ -9,7 +9,8 @@ import torch
 Work = Callable[[], object]
 Clock = Callable[[Work], float]
 
-_SWEEP_FLOATS = 1 << 26  # Five times an H100's L2.
+# Ten times an H100's L2, and long enough to read that the host queues even a tiny graph in time.
+_SWEEP_FLOATS = 1 << 27
 
 
 def wait() -> None:

@@ -8,18 +8,25 @@ import torch
 from ...core.formats import NVFP4
 from ...core.spec import AttentionSpec
 from .lengths import K, chat_lengths
+from .names import HEAD512
 
 Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each, with decodes first as in vLLM.
+Prefixes = tuple[tuple[int, int], ...]  # (tokens, distinct copies) of each, outermost first.
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One causal call over a paged cache."""
+    """One causal call over a paged cache.
+
+    Request i of n begins with copy `i * copies // n` of each prefix, and counts it among its keys.
+    Prefixes are whole pages, and need a layer with no window.
+    """
 
     group: str
     name: str
     spec: AttentionSpec
     requests: Requests
+    prefixes: Prefixes = ()
 
     def first_key(self, position: int) -> int:
         """The earliest key that a query at `position` sees."""
@@ -30,10 +37,16 @@ class Workload:
         return sum(queries for queries, _ in self.requests)
 
     @property
+    def common_prefix(self) -> int:
+        """The tokens that the whole batch begins with."""
+        return sum(tokens for tokens, copies in self.prefixes if copies == 1)
+
+    @property
     def cache_bytes(self) -> int:
-        """Of the keys and values that some query sees."""
+        """Of the distinct keys and values that some query sees."""
         spec = self.spec
         seen = sum(keys - self.first_key(keys - queries) for queries, keys in self.requests)
+        seen -= sum(tokens * (len(self.requests) - copies) for tokens, copies in self.prefixes)
         values = seen * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
         if spec.kv_dtype == torch.uint8:
             return NVFP4.row_bytes(values)
@@ -50,8 +63,12 @@ class Workload:
     def flops(self) -> int:
         """Of both products, with no masked pair counted."""
         spec = self.spec
-        positions = (p for queries, keys in self.requests for p in range(keys - queries, keys))
-        pairs = sum(p + 1 - self.first_key(p) for p in positions)
+
+        def pairs_before(position: int) -> int:
+            widest = min(position, spec.reach[0] + 1)
+            return widest * (widest + 1) // 2 + (position - widest) * widest
+
+        pairs = sum(pairs_before(n) - pairs_before(n - queries) for queries, n in self.requests)
         return 2 * pairs * spec.num_heads * (spec.head_size + spec.head_size_v)
 
 
@@ -94,9 +111,33 @@ _QWEN = layer(28, 4, 128)
 _QWEN_35 = layer(16, 2, 256)
 _GPT_OSS = layer(64, 8, 64, sinks=True)
 _GEMMA = windowed(layer(16, 8, 256), K)
+_GEMMA_4 = layer(32, 4, 512)
 _CHAT = tuple((1, keys) for keys in chat_lengths(128))
 
-_STANDARD: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
+_SHARED: dict[str, tuple[AttentionSpec, Requests, Prefixes]] = {
+    "llama 64x(8k+256)": (LLAMA, decodes(64, 8 * K + 256), ((8 * K, 1),)),
+    "llama 64x(8k+256) p16": (
+        replace(LLAMA, block_size=16),
+        decodes(64, 8 * K + 256),
+        ((8 * K, 1),),
+    ),
+    "llama 256x(2k+512)": (LLAMA, decodes(256, 2 * K + 512), ((2 * K, 1),)),
+    "llama 8x8x(16k+200)": (LLAMA, decodes(64, 16 * K + 200), ((16 * K, 8),)),
+    "llama 32x4x(2k+1k)": (LLAMA, decodes(128, 3 * K), ((2 * K, 32),)),
+    "llama tree 4k,12x4k,500": (LLAMA, decodes(96, 8 * K + 500), ((4 * K, 1), (4 * K, 12))),
+    "llama 4x(64k+1k)": (LLAMA, decodes(4, 65 * K), ((64 * K, 1),)),
+    "llama 32x(8k+512) q4": (LLAMA, decodes(32, 8 * K + 512, 4), ((8 * K, 1),)),
+    "llama 48x(16k+1k)+2x300": (
+        LLAMA,
+        decodes(48, 17 * K) + decodes(2, 17 * K, 300),
+        ((16 * K, 1),),
+    ),
+    "llama 64x(8k+256) fp8": (fp8(LLAMA), decodes(64, 8 * K + 256), ((8 * K, 1),)),
+    "tp8 64x(32k+1k)": (_TP8, decodes(64, 33 * K), ((32 * K, 1),)),
+    "gpt-oss 128x(8k+512)": (_GPT_OSS, decodes(128, 8 * K + 512), ((8 * K, 1),)),
+    "qwen3.5 32x(32k+512)": (_QWEN_35, decodes(32, 32 * K + 512), ((32 * K, 1),)),
+}
+_UNSHARED: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
     "short": {
         "llama 1x1k": (LLAMA, decodes(1, K)),
         "llama 1x8k": (LLAMA, decodes(1, 8 * K)),
@@ -122,6 +163,18 @@ _STANDARD: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
         "llama 32x4k q4": (LLAMA, decodes(32, 4 * K, 4)),
         "tp8 8x16k q8": (_TP8, decodes(8, 16 * K, 8)),
         "qwen3.5 16x8k q3": (_QWEN_35, decodes(16, 8 * K, 3)),
+    },
+    "wide": {
+        "48/1 128x8k": (layer(48, 1, 128), decodes(128, 8 * K)),
+        "64/1 16x8k": (layer(64, 1, 128), decodes(16, 8 * K)),
+        "32/2 64x8k q2": (layer(32, 2, 128), decodes(64, 8 * K, 2)),
+        "llama 32x4k q16": (LLAMA, decodes(32, 4 * K, 16)),
+        "gpt-oss 64x4k q4": (_GPT_OSS, decodes(64, 4 * K, 4)),
+    },
+    HEAD512: {
+        "gemma4 1x32k": (_GEMMA_4, decodes(1, 32 * K)),
+        "gemma4 32x8k": (_GEMMA_4, decodes(32, 8 * K)),
+        "gemma4 8k": (_GEMMA_4, prompts(1, 8 * K)),
     },
     "prefill": {
         "llama 8k": (LLAMA, prompts(1, 8 * K)),
@@ -159,9 +212,9 @@ _STANDARD: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
         "llama 8k": (nvfp4(LLAMA), prompts(1, 8 * K)),
     },
 }
-STANDARD = [
+STANDARD = [Workload("shared", name, *call) for name, call in _SHARED.items()] + [
     Workload(group, name, *call)
-    for group, calls in _STANDARD.items()
+    for group, calls in _UNSHARED.items()
     for name, call in calls.items()
 ]
 

@@ -1,19 +1,20 @@
-"""Run loads through one vLLM engine, in a process of its own."""
+"""One vLLM engine in a process of its own, which serves a load when asked."""
 
 import os
-import sys
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from multiprocessing import get_context
-from random import Random
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, TypedDict
 
-from ...engine import NAME, VARIABLE
-from .loads import Engine, Load
+from loads import WARM_UP, Engine, Load
 
-_WARM_UP_TOKENS = 8
+from vllm_plugin.engine import NAME, VARIABLE
+
+_RESET_TRIES = 50
 
 
 class Figures(TypedDict):
@@ -47,58 +48,75 @@ def _enter(variables: Mapping[str, str]) -> None:
     os.dup2(2, 1)  # vLLM logs to standard output, which belongs to the report.
 
 
-def serve_apart(
-    engine: Engine, options: Mapping[str, Any], loads: Mapping[str, Load], repeats: int
-) -> dict[str, Figures]:
-    """Only the end of its process makes vLLM give all GPU memory back."""
-    with ProcessPoolExecutor(1, get_context("spawn"), _enter, (variables(engine),)) as pool:
-        return pool.submit(serve, engine, options, loads, repeats).result()
+class Server:
+    """Starts at once, without waiting. Between loads, vLLM sleeps on its queue of requests."""
+
+    def __init__(self, engine: Engine, options: Mapping[str, Any]) -> None:
+        self._pool = ProcessPoolExecutor(1, get_context("spawn"), _enter, (variables(engine),))
+        self._started = self._pool.submit(_start, engine, options)
+
+    def wait(self) -> None:
+        self._started.result()
+
+    def serve(self, load: Load) -> Figures:
+        return self._pool.submit(_serve, load).result()
+
+    def close(self) -> None:
+        """Only the end of its process makes vLLM give all GPU memory back."""
+        with self._pool, suppress(BrokenProcessPool):
+            self._pool.submit(_stop).result()
 
 
-def serve(
-    engine: Engine, options: Mapping[str, Any], loads: Mapping[str, Load], repeats: int
-) -> dict[str, Figures]:
+_llm: Any = None  # In an engine's process.
+
+
+def _start(engine: Engine, options: Mapping[str, Any]) -> None:
     from vllm import LLM
 
-    llm = LLM(
+    global _llm
+    _llm = LLM(
         **options,
         kv_cache_dtype=engine.kv_cache_dtype,
         skip_tokenizer_init=True,
-        enable_prefix_caching=False,  # A repeat would find its prompts cached.
+        enable_prefix_caching=True,
         disable_log_stats=False,  # The statistics hold each request's times.
         worker_extension_cls=f"{__name__}.{BackendProbe.__name__}",
     )
-    try:
-        backends: list[list[str]] = llm.collective_rpc("attention_backends")
-        backend = "+".join(backends[0])
-        if (backend == NAME) != engine.quire:
-            raise RuntimeError(f"vLLM served the engine '{engine}' with the backend {backend}")
-        figures = {}
-        for name, load in loads.items():
-            _generate(llm, [(prompt, _WARM_UP_TOKENS) for prompt, _ in load], backend)
-            runs = []
-            for repeat in range(repeats):
-                runs.append(_generate(llm, load, backend))
-                progress = f"{engine}: {name}, {repeat + 1} of {repeats}"
-                rate = runs[-1]["tokens_per_s"]
-                print(f"{progress}: {rate:.1f} tokens/s", file=sys.stderr, flush=True)
-            figures[name] = sorted(runs, key=lambda run: run["tokens_per_s"])[(repeats - 1) // 2]
-            figures[name]["all_tokens_per_s"] = [run["tokens_per_s"] for run in runs]
-        return figures
-    finally:
-        llm.llm_engine.engine_core.shutdown()
+    if (_backend() == NAME) != engine.quire:
+        raise RuntimeError(f"vLLM served the engine '{engine}' with the backend {_backend()}")
+    for load in WARM_UP:
+        _serve(load)
 
 
-def _generate(llm: Any, load: Load, backend: str) -> Figures:
-    """Submit all requests at once. Every engine gets the same random prompts."""
+def _stop() -> None:
+    if _llm is not None:
+        _llm.llm_engine.engine_core.shutdown()
+
+
+def _backend() -> str:
+    return "+".join(_llm.collective_rpc("attention_backends")[0])
+
+
+def _empty_prefix_cache() -> None:
+    """vLLM refuses while a step that is still in flight holds pages."""
+    for _ in range(_RESET_TRIES):
+        if _llm.reset_prefix_cache():
+            return
+        sleep(0.1)
+    raise RuntimeError("vLLM did not empty its prefix cache")
+
+
+def _serve(load: Load) -> Figures:
+    """Submit all requests at once, to an empty prefix cache."""
     from vllm import SamplingParams
 
-    draw, vocabulary = Random(0).choices, range(llm.model_config.get_vocab_size())
-    prompts = [{"prompt_token_ids": draw(vocabulary, k=prompt)} for prompt, _ in load]
-    counts = [count for _, count in load]
+    vocabulary = _llm.model_config.get_vocab_size()
+    prompts = [{"prompt_token_ids": tokens} for tokens in load.prompts(vocabulary)]
+    counts = [count for _, count in load.requests]
     settings = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in counts]
+    _empty_prefix_cache()
     start = perf_counter()
-    outputs = llm.generate(prompts, settings, use_tqdm=False)
+    outputs = _llm.generate(prompts, settings, use_tqdm=False)
     rate = sum(counts) / (perf_counter() - start)
 
     if [len(each.outputs[0].token_ids) for each in outputs] != counts:
@@ -108,7 +126,7 @@ def _generate(llm: Any, load: Load, backend: str) -> Figures:
         (t.last_token_ts - t.first_token_ts) / (n - 1) for t, n in zip(times, counts, strict=True)
     ]
     return Figures(
-        backend=backend,
+        backend=_backend(),
         tokens_per_s=rate,
         first_token_ms=1e3 * median(each.first_token_latency for each in times),
         per_token_ms=1e3 * median(gaps),

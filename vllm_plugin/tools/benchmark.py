@@ -4,10 +4,16 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...catalog.variants import QUANTISED_FORMATS
-from . import output, report
-from .targets import OVERHEADS, PEERS, QUIRE, TARGETS, Ceilings
+from ..catalog.variants import QUANTISED_FORMATS
+from .bench import output, report
+from .bench.floor import Ceilings
+from .bench.names import GROUPS, HEAD512, OVERHEADS, PEERS, QUIRE
+from .bench.results import Results
+
+if TYPE_CHECKING:
+    from ..core.spec import AttentionSpec
 
 _MODEL_OPTIONS = (
     "block_size",
@@ -30,7 +36,7 @@ def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exits with 1 if Quire cannot run a workload or gets it wrong, and with 2 if an input is "
-        "unusable. A missed target is only reported."
+        f"unusable. A build without head size 512 passes over {HEAD512}, unless it is asked for."
     )
     add = parser.add_argument
     add(
@@ -44,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", "-o", type=Path, metavar="FILE", help="also save the JSON to this new file")
 
     add = parser.add_argument_group("what to time").add_argument
-    groups, peers = [*TARGETS, OVERHEADS], [peer.lower() for peer in PEERS]
+    groups, peers = [*GROUPS, OVERHEADS], [peer.lower() for peer in PEERS]
     add(
         "--group",
         action="append",
@@ -61,7 +67,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=peers,
         help="of the attention rows (default: all installed; FlashInfer and XQA compile for "
-        "minutes on first use)",
+        "minutes on first use, and FA4 for seconds a shape)",
+    )
+    add(
+        "--fa4-group",
+        action="append",
+        type=str.lower,
+        choices=GROUPS,
+        help="time FA4 on this group and no other, whatever --peers says; may be repeated",
     )
 
     add = parser.add_argument_group("method").add_argument
@@ -112,6 +125,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the model's own config code")
 
 
+def _model_layers(args: argparse.Namespace) -> "list[AttentionSpec]":
+    from .model import attention_layers, load_config
+
+    block_size = args.block_size or 64
+    layers = attention_layers(
+        load_config(args.model, bool(args.trust_remote_code)),
+        block_size=block_size,
+        dtype=args.dtype or "auto",
+        kv_cache_dtype=args.kv_cache_dtype or "auto",
+        ranks=args.tensor_parallel_size or 1,
+    )
+    decoders = [layer for layer in layers if layer.causal and layer.block_size == block_size]
+    if not decoders:
+        raise ValueError(f"{args.model} has no causal layer with a cache, and only those are timed")
+    return decoders
+
+
+def _failed(args: argparse.Namespace, results: Results) -> bool:
+    statuses = {(row["group"], row["outcomes"][QUIRE]["status"]) for row in results["rows"]}
+    statuses |= {(OVERHEADS, row["outcomes"][QUIRE]["status"]) for row in results["overheads"]}
+    if not args.group and not args.name:
+        statuses.discard((HEAD512, "skipped"))  # The default build has no such kernels.
+    return any(status != "ok" for _, status in statuses)
+
+
 def run(args: argparse.Namespace) -> int:
     for option in _MODEL_OPTIONS:
         if getattr(args, option) and not args.model:
@@ -119,9 +157,9 @@ def run(args: argparse.Namespace) -> int:
     if args.list and args.output:
         raise ValueError("--list measures nothing, so there is nothing for --output to save")
     output.check_new(args.output)
-    from . import suite  # Loads torch, which --help does without.
+    from .bench import suite  # Loads torch, which --help does without.
 
-    calls, extras = suite.choose(args)
+    calls, extras = suite.choose(args, _model_layers(args) if args.model else [])
     ceilings = Ceilings(args.tb_per_s, args.tflops)
     if args.list:
         floors = [(call, ceilings.floor_us(call.moved_bytes, call.flops)) for call in calls]
@@ -136,6 +174,4 @@ def run(args: argparse.Namespace) -> int:
 
     results = suite.run(args, calls, extras, ceilings)
     print(output.as_json(results) if args.json else report.render(results))
-    outcomes = [row["outcomes"] for row in results["rows"]]
-    outcomes += [row["outcomes"] for row in results["overheads"]]
-    return int(any(each[QUIRE]["status"] != "ok" for each in outcomes))
+    return int(_failed(args, results))
