@@ -1,0 +1,231 @@
+"""The tables and sentences that the docs make from the results files, as Markdown."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from textwrap import fill
+from typing import Any
+
+from vllm_plugin.tools.bench.names import BEST_FA, CASCADE, FA3, FA4, FLASHINFER, PEERS, QUIRE
+from vllm_plugin.tools.bench.ratios import by_group, mean, ratio
+from vllm_plugin.tools.bench.results import Row, good_times, method
+
+KERNELS, ENGINE, LONG = "h100.json", "h100-engine.json", "h100-engine-long.json"
+HEAD_MAJOR, PORTABLE = "h100-head-major.json", "h100-portable.json"
+INVARIANT = "h100-batch-invariant.json"
+
+Files = Mapping[str, Any]  # What each results file holds, by its name.
+
+_GROUPS = {
+    "shared": "where requests share a prefix",
+    "short": "on small decode batches",
+    "long": "on large decode batches",
+    "prefill": "on prefill",
+    "mixed": "on mixed batches",
+    "fp8": "over an FP8 cache",
+    "head512": "at head size 512",
+}
+_LOADS = {
+    "agents": "for agents that share a long context",
+    "documents": "for questions about a few documents",
+    "system": "under one system prompt",
+    "chat": "for a chat mix that shares nothing",
+    "one": "for one request",
+}
+_UNMEASURED = "Not measured."
+
+
+def read(folder: Path) -> Files:
+    names = (KERNELS, ENGINE, LONG, HEAD_MAJOR, PORTABLE, INVARIANT)
+    return {name: json.loads((folder / name).read_bytes()) for name in names}
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    rule = "|" + "---|" * labels + "--:|" * (len(header) - labels)
+    head, *body = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
+    return "\n".join([head, rule, *body]) if body else _UNMEASURED
+
+
+def _times(value: float | None) -> str:
+    return f"{value:.2f}x" if value else "-"
+
+
+def _us(value: float | None) -> str:
+    return f"{value:,.1f}" if value else "-"
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+
+
+def _source(files: Files, name: str) -> str:
+    results, machine = files[name], files[name]["machine"]
+    packages = {"vllm": "vLLM", "torch": "torch", "flashinfer-python": "FlashInfer"}
+    parts = [machine["gpu"], machine["date"], f"Quire {machine['quire']}"]
+    parts += [f"{label} {machine[key]}" for key, label in packages.items() if key in machine]
+    if "rounds" in results:
+        parts += [f"{results['layout']}-major pages", method(results)]
+        parts.append(f"the median of {results['rounds']} rounds")
+    else:
+        parts.append(f"prefix caching {'on' if 'side_by_side' in results else 'off'}")
+        repeats = results["repeats"]
+        parts.append(f"the median of {repeats} runs" if repeats > 1 else "one run of each load")
+    return f"From `{name}`: {', '.join(parts)}."
+
+
+def _peers(rows: Sequence[Row]) -> list[str]:
+    return [peer for peer in PEERS if any(peer in good_times(row["outcomes"]) for row in rows)]
+
+
+def _main_peer(rows: Sequence[Row]) -> tuple[str, str]:
+    """The peer that counts, and its name in print. FlashAttention reads no NVFP4."""
+    ran = _peers(rows)
+    if versions := [peer for peer in (FA3, FA4) if peer in ran]:
+        return BEST_FA, " or ".join(versions)
+    return FLASHINFER, FLASHINFER if FLASHINFER in ran else "-"
+
+
+def groups(files: Files, name: str = KERNELS) -> str:
+    lines = []
+    for group, rows in by_group(files[name]["rows"]).items():
+        peer, label = _main_peer(rows)
+        average = mean(rows, peer)
+        worst = min(ratio(row, peer) or 0 for row in rows)
+        floors = [row["over_floor"] for row in rows if row["over_floor"]]
+        over = _times(geometric_mean(floors) if len(floors) == len(rows) else None)
+        lines.append([f"`{group}`", label, str(len(rows)), _times(average), _times(worst), over])
+    header = ["Group", "Peer", "Rows", "Ratio", "Worst row", "Time over the floor"]
+    return f"{_table(header, lines, 2)}\n\n{_source(files, name)}"
+
+
+def kernels(files: Files) -> str:
+    rows: list[Row] = files[KERNELS]["rows"]
+    notes = []
+    if cascaded := [row for row in rows if ratio(row, CASCADE)]:
+        worst = min(row["ratios"][CASCADE] for row in cascaded)
+        notes.append(
+            f"Against the cascade, on the {len(cascaded)} rows that it served, the ratio is "
+            f"{_times(mean(cascaded, CASCADE))} and the worst row's {_times(worst)}."
+        )
+    outcomes = [row["outcomes"][QUIRE] for row in rows]
+    if errors := [outcome["error"] for outcome in outcomes if "error" in outcome]:
+        notes.append(f"Quire's largest error against float64 is {max(errors):.2%}.")
+    if missing := sum(outcome["status"] != "ok" for outcome in outcomes):
+        notes.append(f"It has no valid time on {missing} of the {len(rows)} rows.")
+    return "\n".join([groups(files), *notes])
+
+
+def every_row(files: Files, name: str = KERNELS) -> str:
+    rows: list[Row] = files[name]["rows"]
+    names = [QUIRE, *_peers(rows)]
+    lines = [
+        [
+            f"`{row['group']}`",
+            row["name"],
+            *(_us(good_times(row["outcomes"]).get(each)) for each in names),
+            _us(row["floor_us"]),
+            _times(ratio(row, _main_peer([row])[0])),
+        ]
+        for row in rows
+    ]
+    header = ["Group", "Workload", *names, "Floor", "Ratio"]
+    return f"{_table(header, lines, 2)}\n\n{_source(files, name)}"
+
+
+def overheads(files: Files) -> str:
+    lines = [
+        [row["name"], row["peer"]]
+        + [_us(good_times(row["outcomes"]).get(each)) for each in (QUIRE, row["peer"])]
+        for row in files[KERNELS]["overheads"]
+    ]
+    return _table(["Overhead", "Peer", "Quire, us", "Peer, us"], lines, 2)
+
+
+def cache_speeds(files: Files) -> str:
+    def time(name: str, group: str, workload: str) -> float | None:
+        rows = (r for r in files[name]["rows"] if (r["group"], r["name"]) == (group, workload))
+        return next((good_times(row["outcomes"]).get(QUIRE) for row in rows), None)
+
+    def speeds(name: str, group: str) -> Iterable[str]:
+        for plain, workload in (("long", "llama 64x4k"), ("prefill", "llama 8k")):
+            base, ours = time(KERNELS, plain, workload), time(name, group, workload)
+            yield _times(base / ours if base and ours else None)
+
+    lines = [
+        ["`fp8`", *speeds(KERNELS, "fp8")],
+        ["`nvfp4`, head-major pages as in vLLM", *speeds(HEAD_MAJOR, "nvfp4")],
+        ["`nvfp4`, token-major pages", *speeds(KERNELS, "nvfp4")],
+    ]
+    return (
+        f"{_table(['Cache', 'Decode', 'Prefill'], lines)}\n\n{_source(files, KERNELS)}\n"
+        f"The head-major times are from another run. {_source(files, HEAD_MAJOR)}"
+    )
+
+
+def served(files: Files, name: str) -> list[dict[str, Any]]:
+    """The loads that both engines finished: the long ones from their file, and the others."""
+    rows = (row for row in files[name]["rows"] if row["ratio"])
+    return [row for row in rows if row["load"].startswith("long") == (name == LONG)]
+
+
+def _layers(row: Mapping[str, Any]) -> str:
+    return str(row.get("layers", 8))  # In a file without the field, every load had eight.
+
+
+def engine(files: Files, name: str = ENGINE) -> str:
+    forms = {"tokens_per_s": ",.0f", "first_token_ms": ",.0f", "per_token_ms": ".2f"}
+    lines = [
+        [f"`{row['load']}`", _layers(row), _times(row["ratio"])]
+        + [f"{row['quire'][k]:{form}} / {row['default'][k]:{form}}" for k, form in forms.items()]
+        for row in served(files, name)
+    ]
+    header = ["Load", "Layers", "Ratio", "Tokens a second", "First token, ms", "Per token, ms"]
+    return f"{_table(header, lines)}\n\n{_source(files, name)}"
+
+
+def engine_headline(files: Files) -> str:
+    rows = served(files, ENGINE)
+    if not rows:
+        return _UNMEASURED
+    gains = [f"{_times(row['ratio'])} {_LOADS[row['load']]}" for row in rows]
+    return _wrapped(
+        f"On an H100, with {_layers(rows[0])} layers of Llama 3.1 8B's shape, Quire's tokens a "
+        f"second over those of vLLM {files[ENGINE]['machine']['vllm']}'s default backend are "
+        f"{_listed(gains)}."
+    )
+
+
+def kernel_headline(files: Files) -> str:
+    grouped = by_group(files[KERNELS]["rows"])
+    means = {name: mean(grouped.get(name, []), BEST_FA) for name in _GROUPS}
+    gains = [f"{_times(value)} {_GROUPS[name]}" for name, value in means.items() if value]
+    if not gains:
+        return _UNMEASURED
+    peer = "FlashAttention-3's"
+    if FA4 in _peers(files[KERNELS]["rows"]):
+        peer += ", or FlashAttention-4's where that was timed and is faster,"
+    text = f"The kernels' speed over {peer} is {_listed(gains)}."
+    if nvfp4 := mean(grouped.get("nvfp4", []), FLASHINFER):
+        text += f" Over an NVFP4 cache they are {_times(nvfp4)} as fast as FlashInfer's."
+    return _wrapped(text)
+
+
+def _wrapped(text: str) -> str:
+    return fill(text, 120, break_on_hyphens=False)
+
+
+REGIONS: dict[str, Callable[[Files], str]] = {
+    "engine-headline": engine_headline,
+    "kernel-headline": kernel_headline,
+    "engine": engine,
+    "engine-long": partial(engine, name=LONG),
+    "kernels": kernels,
+    "every-row": every_row,
+    "overheads": overheads,
+    "head-major": partial(groups, name=HEAD_MAJOR),
+    "portable": partial(groups, name=PORTABLE),
+    "batch-invariant": partial(every_row, name=INVARIANT),
+    "cache-speeds": cache_speeds,
+}

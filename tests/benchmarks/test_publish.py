@@ -1,0 +1,74 @@
+"""The docs hold what the results files say, and the released version's files still open."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import chart
+import figures
+import publish
+import pytest
+
+from benchmarks import engine
+from vllm_plugin.tools.bench import report
+
+RELEASED = Path(__file__).parent / "released"
+FILES = figures.read(publish.ROOT / "benchmarks/results")
+
+
+def released(kind):
+    return json.loads((RELEASED / f"{kind}.json").read_text())
+
+
+def test_the_pages_and_charts_are_what_the_results_give():
+    made = publish.pages(publish.ROOT, FILES) | publish.charts(publish.ROOT, FILES)
+    stale = [path.name for path, content in made.items() if path.read_bytes() != content]
+    assert not stale, "run python benchmarks/publish.py"
+
+
+def test_released_results_are_reported_and_drawn(tmp_path):
+    assert "calls back to back" in report.render(released("kernels"))
+    assert "llama 32x4k q4" in report.render(released("kernels"))
+    assert "1.722x" in engine.render(released("engine"))
+    for kind, label in (("kernels", "llama 32x4k q4"), ("engine", "1.72x")):
+        assert chart.main([str(RELEASED / f"{kind}.json"), str(tmp_path / f"{kind}.svg")]) == 0
+        assert label in (tmp_path / f"{kind}.svg").read_text()
+
+
+def test_a_table_gives_its_figures_and_how_they_were_made():
+    files = FILES | {figures.KERNELS: released("kernels"), figures.LONG: released("engine")}
+    table = figures.REGIONS["engine-long"](files)
+    assert "| `long-nvfp4` | 8 | 1.72x | 10,798 / 6,270 |" in table and "`one`" not in table
+    assert "vLLM 0.35.0" in table and "prefix caching off" in table
+    assert "calls back to back" in figures.kernels(files)
+
+
+def test_missing_groups_loads_and_times_leave_gaps_and_no_figures():
+    files = deepcopy(FILES) | {figures.KERNELS: released("kernels")}
+    files[figures.KERNELS]["overheads"] = []
+    files[figures.KERNELS]["rows"][0] |= {
+        "outcomes": {"Quire": {"status": "failed"}, "FA3": {"status": "ok", "us": 5}},
+        "ratios": {},
+        "over_floor": None,
+    }
+    for row in files[figures.ENGINE]["rows"]:
+        row |= {"quire": None, "ratio": None}
+    made = {name: region(files) for name, region in figures.REGIONS.items()}
+    assert {made[n] for n in ("engine-headline", "kernel-headline", "overheads")} == {
+        "Not measured."
+    }
+    assert "| `spec` | FA3 | 1 | - | - | - |" in made["kernels"]
+    assert "| `fp8` | - | - |" in made["cache-speeds"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("<!-- figures: nothing -->\n<!-- end -->\n", "asks for 'nothing'"),
+        ("<!-- figures: engine -->\nProse.\n<!-- figures: kernels -->\n<!-- end -->\n", "lacks"),
+    ],
+)
+def test_a_bad_region_is_refused(tmp_path, text, cause):
+    (tmp_path / "page.md").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        publish.rewrite(tmp_path / "page.md", FILES)
