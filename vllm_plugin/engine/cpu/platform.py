@@ -20,6 +20,9 @@ DEFAULT_CACHE_GIB = 2
 
 
 class QuireCpuPlatform(CpuPlatform):
+    # For min_p and log-probabilities. Inductor would need a C++ compiler at the first such request.
+    simple_compile_backend = "eager"
+
     @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch as keep_top
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 _Op = TypeVar("_Op", bound=Callable[..., Any])
@@ -19,6 +20,10 @@ _OPS: dict[str, Callable[..., Any]] = {
     "gelu_new": lambda out, x: out.copy_(functional.gelu(x, approximate="tanh")),
     "gelu_fast": lambda out, x: out.copy_(functional.gelu(x, approximate="tanh")),
     "gelu_quick": lambda out, x: out.copy_(x * torch.sigmoid(1.702 * x)),
+    "cpu_topk_topp_exact": keep_top,  # On x86. Other processors call the next three.
+    "cpu_topk_topp_sampling": keep_top,
+    "cpu_topk_sampling": lambda logits, k: keep_top(logits, k, None),
+    "cpu_topp_sampling": lambda logits, p: keep_top(logits, None, p),
 }
 
 
