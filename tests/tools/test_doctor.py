@@ -47,10 +47,15 @@ def test_bad_environment(name, text, check, remedy, doctor, monkeypatch):
     assert name in problem and remedy in problem
 
 
-def test_other_vllm(doctor, monkeypatch):
-    for module in (engine, metadata):
-        monkeypatch.setattr(module, "version", lambda _: "0.36.1")
-    assert doctor() == {"vLLM": "0.36.1, not 0.35.x -> pip install 'vllm==0.35.*'"}
+def test_an_older_vllm_is_a_problem_and_a_newer_one_a_note(doctor, monkeypatch):
+    def install(number):
+        for module in (engine, metadata):
+            monkeypatch.setattr(module, "version", lambda _: number)
+
+    install("0.35.1")
+    assert doctor() == {"vLLM": "0.35.1, older than 0.36 -> pip install 'vllm==0.36.*'"}
+    install("0.37.0")
+    assert findings.vllm().status == "note" and "untested" in findings.vllm().detail
 
 
 def test_gpu_that_torch_cannot_use(doctor, monkeypatch):

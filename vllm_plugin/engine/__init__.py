@@ -1,50 +1,82 @@
 """Quire as a vLLM attention backend: the two entry points that vLLM calls in every process.
 
-Unless Quire is selected, they only add its name to vLLM's list of backends.
+Unless Quire is selected, they only add its name to vLLM's list of backends, and wrap three
+methods that then do what they did.
 """
 
 import argparse
+import logging
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from importlib.metadata import entry_points, version
 from typing import Any
 
 NAME = "QUIRE"
 VARIABLE = "VLLM_ATTENTION_BACKEND"
-VLLM_SERIES = "0.35"
+VLLM_SERIES = "0.36"
+REMEDY = f"pip install 'vllm=={VLLM_SERIES}.*'"
 
 _BACKEND = f"{__name__}.backend.QuireBackend"
 _CPU_PLATFORM = f"{__name__}.cpu.platform.QuireCpuPlatform"
 
+logger = logging.getLogger("vllm.quire")  # Only loggers under "vllm" reach vLLM's log.
+_failures: list[Exception] = []  # Of `register`, kept until Quire is selected.
 
-def check_vllm_version() -> None:
-    """Raise unless the installed vLLM has the backend interface that Quire was written for."""
-    installed = version("vllm")
-    if installed.split(".")[:2] != VLLM_SERIES.split("."):
+
+def vllm_age() -> int:
+    """-1, 0 or 1, as the installed vLLM is older than, of or newer than the tested series."""
+    installed, tested = (
+        [int(number) for number in re.findall(r"\d+", text)[:2]]
+        for text in (version("vllm"), VLLM_SERIES)
+    )
+    return (installed > tested) - (installed < tested)
+
+
+@contextmanager
+def naming_what_is_gone() -> Iterator[None]:
+    """For a block that only looks up vLLM's interfaces."""
+    try:
+        yield
+    except Exception as error:
         raise RuntimeError(
-            f"Quire needs vLLM {VLLM_SERIES}.x, and {installed} is installed: "
-            f"run pip install 'vllm=={VLLM_SERIES}.*', or select another attention backend"
+            f"vLLM {version('vllm')} lacks an interface that Quire needs ({error}): "
+            f"upgrade Quire, run {REMEDY}, or select another attention backend"
+        ) from error
+
+
+def check_vllm() -> None:
+    """Raise if this vLLM is too old, or if Quire could not be registered with it."""
+    if vllm_age() < 0:
+        raise RuntimeError(
+            f"Quire needs vLLM {VLLM_SERIES} or newer, and {version('vllm')} is installed: "
+            f"run {REMEDY}, or select another attention backend"
         )
+    with naming_what_is_gone():
+        if _failures:
+            raise _failures[0]
 
 
 @cache
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
-    try:
-        check_vllm_version()
-    except RuntimeError:
-        if _requested():
-            raise
-        return  # Another vLLM's internals are left alone.
-    _member()
-    _wrap_engine_args()
+    # An older vLLM gets only the wrapper that tells whoever selects Quire why it is refused.
+    steps = () if vllm_age() < 0 else (_member, _wrap_executor, _wrap_worker)
+    for step in (_wrap_engine_args, *steps):
+        try:
+            step()
+        except Exception as error:  # Quire may never be selected, and then must break nothing.
+            _failures.append(error)
+    if _requested():
+        check_vllm()
 
 
 def cpu_platform() -> str | None:
     """The `vllm.platform_plugins` entry point: the CPU, if Quire is asked for with no device."""
-    if not _requested():
+    if not _requested() or vllm_age() < 0:
         return None
-    check_vllm_version()
     from vllm.platforms import builtin_platform_plugins
 
     probes = [probe for name, probe in builtin_platform_plugins.items() if name != "cpu"]
@@ -53,8 +85,20 @@ def cpu_platform() -> str | None:
     return None if any(probe() for probe in probes) else _CPU_PLATFORM
 
 
-def _is_quire(name: str | None) -> bool:
-    return name is not None and name.strip().upper() == NAME
+def _is_quire(backend: object) -> bool:
+    """`backend` is a name, a member of vLLM's enum, or None."""
+    return str(getattr(backend, "name", backend)).strip().upper() == NAME
+
+
+def _selected(config: Any) -> bool:
+    """Whether a VllmConfig names Quire for the model, for one kind of layer or for the drafter."""
+    attention = getattr(config, "attention_config", None)
+    backends = (
+        getattr(attention, "backend", None),
+        *(getattr(attention, "backend_per_kind", None) or {}).values(),
+        getattr(getattr(config, "speculative_config", None), "attention_backend", None),
+    )
+    return any(map(_is_quire, backends))
 
 
 def _requested() -> bool:
@@ -84,16 +128,68 @@ def _wrap_engine_args() -> None:
 
     @wraps(create)
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_quire(os.environ.get(VARIABLE)):
-            envs.environment_variables.setdefault(VARIABLE, lambda: os.environ.get(VARIABLE))
-            if self.attention_backend is None and self.attention_config.backend is None:
-                self.attention_backend = _member()
-        chosen = self.attention_backend or self.attention_config.backend
-        if _is_quire(getattr(chosen, "name", chosen)):
+        chosen = getattr(self, "attention_backend", None) or getattr(
+            getattr(self, "attention_config", None), "backend", None
+        )
+        variable = os.environ.get(VARIABLE)
+        if _is_quire(chosen or variable):
+            check_vllm()
             _check_platform()
-        return create(self, *args, **kwargs)
+            if vllm_age() > 0:
+                logger.warning(
+                    "Quire is tested with vLLM %s, and untested with %s",
+                    VLLM_SERIES,
+                    version("vllm"),
+                )
+            if chosen is None:
+                self.attention_backend = _member()
+        if _is_quire(variable):
+            envs.environment_variables.setdefault(VARIABLE, lambda: os.environ.get(VARIABLE))
+        config = create(self, *args, **kwargs)
+        if _selected(config):
+            with naming_what_is_gone():
+                from .server import fail_with_the_engine
+
+                fail_with_the_engine()
+        return config
 
     EngineArgs.create_engine_config = create_engine_config  # type: ignore[method-assign]
+
+
+def _wrap_executor() -> None:
+    from vllm.v1.executor.abstract import Executor
+
+    init = Executor.__init__
+
+    @wraps(init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if _selected(getattr(self, "vllm_config", None)):
+            with naming_what_is_gone():
+                from .faults import hear_every_rank
+
+                hear_every_rank(self)
+
+    Executor.__init__ = __init__
+
+
+def _wrap_worker() -> None:
+    """vLLM's settings for a worker's class and its extension each hold one, and stay the user's."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    init: Any = WorkerWrapperBase.init_device
+
+    @wraps(init)
+    def init_device(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = init(self, *args, **kwargs)
+        if _selected(getattr(self, "vllm_config", None)):
+            with naming_what_is_gone():
+                from .worker import extend
+
+                extend(self.worker)
+        return result
+
+    WorkerWrapperBase.init_device = init_device  # type: ignore[method-assign]
 
 
 def _check_platform() -> None:

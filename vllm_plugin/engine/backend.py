@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES
-from . import NAME
+from . import NAME, check_vllm
 from .impl import CACHE_DTYPES, QuireImpl
 from .metadata import QuireMetadataBuilder
 
@@ -31,6 +31,7 @@ class QuireBackend(AttentionBackend):
 
     @staticmethod
     def get_impl_cls() -> type[QuireImpl]:
+        check_vllm()  # For a vLLM on which the wrappers that would have said so are missing.
         return QuireImpl
 
     @staticmethod

@@ -1,16 +1,60 @@
-"""Which kernels will serve a model, worked out at start-up."""
+"""Which layers Quire will serve, and with which kernels, worked out at start-up."""
 
+from collections import Counter
+from typing import Any
+
+import torch.distributed
 from vllm import envs
-from vllm.config import VllmConfig
-from vllm.logger import init_logger
+from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.distributed import get_pp_group, get_world_group
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from .. import __version__
 from ..catalog.selection import MAX_DECODE_QUERIES, Selection
 from ..core.errors import FallbackError
 from ..runtime.device import Device
+from . import NAME, VARIABLE, logger
 from .impl import quire_layers
 
-logger = init_logger("vllm.quire")  # Only loggers under "vllm" reach vLLM's log.
+
+def attention_layers(config: VllmConfig) -> dict[str, Any]:
+    """This worker's, a drafter's included. vLLM also lists state-space layers among them."""
+    layers: dict[str, Any] = get_layers_from_vllm_config(config, AttentionLayerBase)
+    return {name: layer for name, layer in layers.items() if not layer.get_attn_backend().is_ssm()}
+
+
+def _of_all_stages(items: list[str]) -> list[str]:
+    """Every pipeline stage must call this, as each holds only its own layers."""
+    stages = get_pp_group()
+    gathered = [items] * stages.world_size
+    if stages.world_size > 1:
+        torch.distributed.all_gather_object(gathered, items, stages.cpu_group)
+    return [item for stage in gathered for item in stage]
+
+
+def _backends(config: VllmConfig) -> Counter[str]:
+    """How many of the whole model's attention layers each backend serves."""
+    ours = quire_layers(config)
+    names = [
+        NAME if name in ours else layer.get_attn_backend().get_name()
+        for name, layer in attention_layers(config).items()
+    ]
+    return Counter(_of_all_stages(names))
+
+
+def _others(backends: Counter[str]) -> str:
+    return ", ".join(f"{name} serves {count}" for name, count in backends.items() if name != NAME)
+
+
+def require_a_layer(config: VllmConfig) -> None:
+    backends = _backends(config)
+    if not backends[NAME]:
+        reason = f"they choose their own backend ({_others(backends)})"
+        raise ValueError(
+            f"Quire was selected, and would serve 0 of {backends.total()} attention layers, as "
+            f"{reason if backends else 'the model has none'}: unset {VARIABLE}, and leave out "
+            f"--attention-backend {NAME}"
+        )
 
 
 def _selections(config: VllmConfig) -> list[Selection]:
@@ -27,19 +71,25 @@ def gaps(config: VllmConfig) -> list[str]:
 
 
 def announce(config: VllmConfig, device: Device) -> None:
-    """Once the last layer has its group: log one line, or refuse if fallback is forbidden."""
-    layers = quire_layers(config)
-    if not all(layer.impl.specs for layer in layers.values()):
-        return
+    """Once every layer has its group: log one line, or refuse if fallback is forbidden."""
     selections = _selections(config)
     parts = [
         *(f"prefill kernel {each.prefill}" for each in selections if each.prefill),
         *(f"decode kernel {each.decode}" for each in selections if each.decode),
         *(f"the PyTorch fallback ({each.gap})" for each in selections if each.gap),
     ]
-    for gap in gaps(config):
+    backends, parts = _backends(config), [*dict.fromkeys(_of_all_stages(parts))]
+    for gap in _of_all_stages(gaps(config)):
         if envs.VLLM_BATCH_INVARIANT:
             raise FallbackError(f"VLLM_BATCH_INVARIANT needs Quire's kernels, and {gap}")
         device.allow_fallback(gap)
-    served_by = "; ".join(dict.fromkeys(parts))
-    logger.info_once("Quire %s serves %d layers with %s", __version__, len(layers), served_by)
+    if get_world_group().is_first_rank:
+        others = _others(backends)
+        logger.info(
+            "Quire %s serves %d of %d attention layers%s with %s",
+            __version__,
+            backends[NAME],
+            backends.total(),
+            f" ({others})" if others else "",
+            "; ".join(parts),
+        )

@@ -31,7 +31,7 @@ _Views = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]  # Keys, values and
 @dataclass
 class QuireMetadata(AttentionMetadata):
     # By QuireImpl.kind, not by position: a drafter's layer is in the groups of two builders.
-    plans: dict[AttentionSpec, Plan]
+    plans: dict[str, Plan]
     block_table: Tensor
     slot_mapping: Tensor  # vLLM's cross attention puts the encoder's slots here.
 
@@ -74,9 +74,11 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
         # vLLM resets the attribute of this name when it frees a cache.
         self._kv_view_cache: tuple[Tensor, _Views] | None = None
 
+        self.page_limit: Tensor | None = None  # Set by the worker, for an extensible cache.
+        self.spec(head_size, 16, causal=True)  # Refuses a bad shape before weights are read.
+
         # Set by the metadata builder, once vLLM has settled the layer's group and block size.
-        # The first kind only serves to refuse a bad shape before weights are read.
-        self.kind = self.spec(head_size, 16, causal=True)
+        self.kind = ""  # Text, because a spec would be hashed and compared anew in every call.
         self.specs: list[AttentionSpec] = []
         self.device: Device | None = None
         self.reserved: Tensor | None = None

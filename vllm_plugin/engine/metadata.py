@@ -22,7 +22,7 @@ from ..api.attention import Plan, plan_attention, renew
 from ..core.spec import AttentionSpec
 from ..runtime.device import device_at
 from . import coverage
-from .impl import QuireMetadata, quire_layers
+from .impl import QuireImpl, QuireMetadata, quire_layers
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class _Kind:
     causal: AttentionSpec
     bidirectional: AttentionSpec
     workspace: Tensor
+    impl: QuireImpl  # Any one of the layers: they have the same page limit.
 
 
 class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
@@ -53,7 +54,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         self.ragged_decode_bound = max_decode_query_len(vllm_config) if ragged else 1
 
         target = device_at(torch.empty(0, device=device).device)
-        self.kinds: dict[AttentionSpec, _Kind] = {}
+        self.kinds: dict[str, _Kind] = {}
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
             if impl.kv_dtype == torch.uint8:
@@ -62,16 +63,15 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
                 causal: impl.spec(layer.head_size_v, kv_cache_spec.block_size, causal)
                 for causal in (True, False)
             }
-            impl.kind = specs[True]
+            impl.kind = repr(specs[True])
             impl.specs = [specs[causal] for causal in _masks(layer)]
             impl.device, impl.reserved = target, None
             if impl.kind not in self.kinds:
                 size = impl.workspace_size(layer.head_size_v, kv_cache_spec.block_size, device)
                 workspace = torch.empty(size, dtype=torch.uint8, device=device)
-                self.kinds[impl.kind] = _Kind(specs[True], specs[False], workspace)
-        self.plans: dict[AttentionSpec, Plan] = {}  # The last step's, and what they were made from.
+                self.kinds[impl.kind] = _Kind(specs[True], specs[False], workspace, impl)
+        self.plans: dict[str, Plan] = {}  # The last step's, and what they were made from.
         self.inputs: tuple[object, ...] = ()
-        coverage.announce(vllm_config, target)
 
     @classmethod
     def get_cudagraph_support(
@@ -107,14 +107,14 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         # Most steps differ from the last only in what these tensors hold. The plans keep the
         # tensors alive, so their addresses identify them.
         addresses = step.query_start_loc.data_ptr(), step.seq_lens.data_ptr()
-        inputs = addresses, step.num_reqs, step.causal, bound
+        table = step.block_table_tensor[: step.num_reqs]
+        inputs = addresses, table.data_ptr(), table.shape, step.num_reqs, step.causal, bound
         if inputs == self.inputs:
             for plan in self.plans.values():
                 renew(plan)
         else:
             self.plans = {key: self._plan(kind, step, bound) for key, kind in self.kinds.items()}
             self.inputs = inputs
-        table = step.block_table_tensor[: step.num_reqs]
         return QuireMetadata(self.plans, table, step.slot_mapping)
 
     def update_draft_decode_metadata(self, metadata: QuireMetadata) -> None:

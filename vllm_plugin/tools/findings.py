@@ -15,7 +15,7 @@ from ..builder.toolkit import find_toolkit
 from ..catalog.selection import Kernel
 from ..core import settings
 from ..core.spec import dtype_entry
-from ..engine import NAME, VARIABLE, VLLM_SERIES, check_vllm_version
+from ..engine import NAME, REMEDY, VARIABLE, VLLM_SERIES, vllm_age
 from ..runtime.device import Device, compiled_kernels, device_at, extension
 from . import self_test
 from .rebuild import rebuild_command
@@ -125,14 +125,15 @@ def environment() -> Finding:
 
 
 def vllm() -> Finding:
-    remedy = f"pip install 'vllm=={VLLM_SERIES}.*'"
     try:
-        check_vllm_version()
+        age, installed = vllm_age(), metadata.version("vllm")
     except metadata.PackageNotFoundError:
-        return Finding("problem", "not installed; only the public functions can be used", remedy)
-    except RuntimeError:
-        return Finding("problem", f"{metadata.version('vllm')}, not {VLLM_SERIES}.x", remedy)
-    return Finding("ok", f"{metadata.version('vllm')}, with torch {torch.__version__}")
+        return Finding("problem", "not installed; only the public functions can be used", REMEDY)
+    if age < 0:
+        return Finding("problem", f"{installed}, older than {VLLM_SERIES}", REMEDY)
+    if age > 0:
+        return Finding("note", f"{installed}, untested; Quire is tested with {VLLM_SERIES}", REMEDY)
+    return Finding("ok", f"{installed}, with torch {torch.__version__}")
 
 
 def plugin() -> Finding:

@@ -1,0 +1,90 @@
+"""No output of a step in which a kernel met a bad index leaves the engine.
+
+The engine stops, as failing one request would be unsound: a device records only its first fault,
+a slot's fault names no request, and the prefix cache already lists the pages of the faulty step.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.v1.outputs import AsyncModelRunnerOutput
+
+from ..core.errors import IndexFault
+from ..runtime.device import Device
+from . import logger
+
+
+class FaultWatch:
+    """The only reader of a device's fault record, until it is closed.
+
+    Otherwise the next step's calls, which are launched meanwhile, could take a fault from under
+    the thread that checks this step's output, and leave other ranks waiting in a collective.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.fault: IndexFault | None = None
+        vars(device)["raise_fault"] = lambda: None
+
+    def close(self) -> None:
+        vars(self.device).pop("raise_fault", None)
+
+    def take(self) -> IndexFault | None:
+        try:
+            Device.raise_fault(self.device)
+        except IndexFault as fault:
+            return fault
+        return None
+
+    def check(self) -> None:
+        """Raise for this step and all later ones, which may read what it wrote."""
+        if self.fault is None and (fault := self.take()):
+            self.fault = fault
+            logger.error("Quire stops the engine, as a kernel met a fault: %s", fault)
+        if self.fault is not None:
+            raise self.fault
+
+    def checked(self, output: Any, done: torch.Event | None) -> Any:
+        """A worker's output, checked once it is ready and `done`, if given, has been reached."""
+        if output is None:  # Sampling follows.
+            return None
+        if done is not None or isinstance(output, AsyncModelRunnerOutput):
+            return _CheckedOutput(output, done, self)
+        self.check()
+        return output
+
+
+@dataclass
+class _CheckedOutput(AsyncModelRunnerOutput):
+    output: Any
+    done: torch.Event | None
+    watch: FaultWatch
+
+    def get_output(self) -> Any:
+        output = self.output
+        if isinstance(output, AsyncModelRunnerOutput):
+            output = output.get_output()
+        if self.done is not None:
+            self.done.synchronize()
+        self.watch.check()
+        return output
+
+    def get_kv_connector_output(self) -> Any:
+        if isinstance(self.output, AsyncModelRunnerOutput):
+            return self.output.get_kv_connector_output()
+        return self.output.kv_connector_output
+
+
+class _OutputRank:
+    def aggregate(self, outputs: list[Any], output_rank: int = 0) -> Any:
+        return outputs[output_rank]
+
+
+def hear_every_rank(executor: Any) -> None:
+    """vLLM drops the replies and errors of all ranks but one, unless it has an aggregator.
+
+    An encoder-cache connector later puts its own in this place, with the same effect.
+    """
+    if executor.parallel_config.world_size > 1 and executor.ec_output_aggregator is None:
+        executor.ec_output_aggregator = _OutputRank()

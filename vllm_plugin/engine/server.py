@@ -1,0 +1,33 @@
+"""`vllm serve` exits with 0 when its engine dies, so nothing would restart it after a fault."""
+
+import sys
+from collections.abc import Awaitable
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any
+
+
+def fail_with_the_engine() -> None:
+    """If this process is an HTTP server, make it exit with 1 once its engine has died."""
+    if "vllm.entrypoints.launchers.launcher" in sys.modules:
+        _wrap_serve_http()
+
+
+@cache
+def _wrap_serve_http() -> None:
+    entry: Any = import_module("vllm.entrypoints.launchers.api_server.entry")
+    serve = entry.serve_http
+
+    @wraps(serve)
+    async def serve_http(app: Any, *args: Any, **kwargs: Any) -> Awaitable[None]:
+        shutdown: Awaitable[None] = await serve(app, *args, **kwargs)
+        # A signal drains the server, and stops the engine on purpose.
+        died = app.state.engine_client.errored and not app.state.draining
+        return _then_fail(shutdown) if died else shutdown
+
+    entry.serve_http = serve_http
+
+
+async def _then_fail(shutdown: Awaitable[None]) -> None:
+    await shutdown
+    raise SystemExit("The engine died; the cause is logged above.")

@@ -1,0 +1,85 @@
+"""What Quire adds to a vLLM worker, on a GPU or a CPU: checks at start-up and after each step."""
+
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.distributed import get_pp_group
+
+from ..runtime.device import device_at
+from . import coverage, logger, refusals
+from .faults import FaultWatch
+from .impl import quire_layers
+from .page_limits import follow_commits
+
+# If vLLM dropped one of these, no import would fail: Quire's part would just never be called.
+OVERRIDDEN = (
+    "vllm.v1.attention.backend:AttentionBackend.forward_includes_kv_cache_update",
+    "vllm.v1.attention.backend:AttentionBackend.customize_spec",
+    "vllm.v1.attention.backend:AttentionBackend.get_supported_kernel_block_sizes",
+    "vllm.v1.attention.backend:AttentionBackend.supports_combination",
+    "vllm.v1.attention.backend:AttentionMetadataBuilder.get_cudagraph_support",
+    "vllm.v1.attention.backend:AttentionMetadataBuilder.update_draft_decode_metadata",
+    "vllm.v1.worker.worker_base:WorkerBase.load_model",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config",
+    "vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model",
+    "vllm.v1.worker.worker_base:WorkerBase.execute_model",
+    "vllm.v1.worker.worker_base:WorkerBase.sample_tokens",
+)
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+else:
+    Worker = object
+
+
+def extend(worker: Any) -> None:
+    """Put QuireWorker's methods before those of a worker whose device is set up."""
+    import_module(".backend", __package__)  # vLLM would report an ImportError without its text.
+    for name in OVERRIDDEN:
+        resolve_name(name)
+    base = type(worker)
+    worker.__class__ = type(base.__name__, (QuireWorker, base), {})
+    worker.fault_watch = FaultWatch(device_at(torch.empty(0, device=worker.device).device))
+
+
+class QuireWorker(Worker):
+    fault_watch: FaultWatch
+    # An earlier pipeline stage has no tokens to wait for, so it waits for this.
+    _stage_done: torch.Event | None = None
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        coverage.require_a_layer(self.vllm_config)
+        refusals.check_scales(self.vllm_config)
+        refusals.check_nvfp4_is_private(self.vllm_config)
+
+    def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_from_config(*args, **kwargs)
+        if self.cache_config.enable_extensible_kv_cache:
+            layers = quire_layers(self.vllm_config).values()
+            follow_commits(self.model_runner.extensible_kv_cache, layers)
+
+    def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        coverage.announce(self.vllm_config, self.fault_watch.device)
+        times = super().compile_or_warm_up_model(*args, **kwargs)
+        if self.fault_watch.device.place.type == "cuda":
+            self.synchronize_device()
+        if fault := self.fault_watch.take():  # Made-up requests, which answer nobody.
+            logger.warning("A kernel left out an entry of vLLM's warm-up: %s", fault)
+        return times
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().execute_model(*args, **kwargs)
+        if not get_pp_group().is_last_rank and self.fault_watch.device.place.type == "cuda":
+            self._stage_done = torch.Event(blocking=True)
+            self._stage_done.record()
+        return self.fault_watch.checked(output, self._stage_done)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fault_watch.checked(super().sample_tokens(*args, **kwargs), self._stage_done)
+
+    def shutdown(self) -> None:
+        self.fault_watch.close()
+        super().shutdown()
