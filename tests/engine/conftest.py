@@ -1,11 +1,13 @@
 """One child process runs the engines of all tests in turn: importing vLLM takes half a minute."""
 
+import fcntl
 import os
 import signal
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from multiprocessing import get_context
 
@@ -14,7 +16,7 @@ import pytest
 if find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
 
-OURS = ("QUIRE_NO_FALLBACK", "QUIRE_VALIDATE", "VLLM_ATTENTION_BACKEND")
+OURS = ("QUIRE_NO_FALLBACK", "QUIRE_VALIDATE", "QUIRE_SHARE_PREFIXES", "VLLM_ATTENTION_BACKEND")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ON_CPU = {"VLLM_ATTENTION_BACKEND": "QUIRE"} | NO_GPU
 
@@ -23,6 +25,7 @@ ON_CPU = {"VLLM_ATTENTION_BACKEND": "QUIRE"} | NO_GPU
 def common(tmp_path_factory):
     """Variables for every process that imports vLLM."""
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    variables["FLASHINFER_NO_DOWNLOAD"] = "1"
     if sys.dont_write_bytecode:  # Each process would then compile vLLM's source anew.
         bytecode = str(tmp_path_factory.mktemp("bytecode"))
         variables |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
@@ -71,14 +74,41 @@ def alone(common):
     return lambda variables, *args, **kw: _alone(common | variables | NO_GPU, *args, **kw)
 
 
-@pytest.fixture
-def on_gpu(common):
-    """Each call has a process of its own, as vLLM does not give all GPU memory back."""
+def _holding_the_gpu(tmp_path_factory, mode):
     import torch
 
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    return partial(_alone, common | {"QUIRE_NO_FALLBACK": "1"})
+    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, mode)  # The workers of pytest-xdist have that folder in common.
+        yield
+
+
+@pytest.fixture
+def part_of_gpu(tmp_path_factory):
+    yield from _holding_the_gpu(tmp_path_factory, fcntl.LOCK_SH)
+
+
+@pytest.fixture
+def whole_gpu(tmp_path_factory):
+    """By default vLLM takes all free memory, so such a test waits until no other is running."""
+    yield from _holding_the_gpu(tmp_path_factory, fcntl.LOCK_EX)
+
+
+@pytest.fixture
+def on_gpu(common, part_of_gpu, tmp_path):
+    """Runs jobs side by side and returns their results. Each has a process of its own, as vLLM
+    does not give all GPU memory back, and compiles into a folder of its own."""
+
+    def run(job):
+        own = {"QUIRE_NO_FALLBACK": "1", "VLLM_CACHE_ROOT": tempfile.mkdtemp(dir=tmp_path)}
+        return _alone(common | own, job)
+
+    def run_all(*jobs):
+        with ThreadPoolExecutor(len(jobs)) as threads:
+            return list(threads.map(run, jobs))
+
+    return run_all
 
 
 @pytest.fixture(scope="package")

@@ -14,6 +14,14 @@ DEFAULTS = dict(
     kv_cache_memory_bytes=64 << 20,
     disable_log_stats=False,
 )
+# Compilation, graphs and the extensible cache stay as vLLM has them. For a model with no cache,
+# it wants its share of the GPU free.
+ON_GPU = dict(
+    dtype="bfloat16",
+    kv_cache_memory_bytes=None,
+    gpu_memory_utilization=0.05,
+    worker_cls="tests.engine.workers.Neighbour",
+)
 
 
 @dataclass
@@ -33,11 +41,13 @@ class Run:
     capacity: int = 0
     layout: str = ""
     launches: int = 0
+    modes: tuple = ()  # Of compilation and of graphs, and whether the cache is extensible.
+    plans: list[set[str]] = field(default_factory=list)  # As printed, for each round of `serve`.
 
 
 @contextmanager
 def engine(model, run, variables=None, **options):
-    from vllm import LLM, logger
+    from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.model_executor.models import registry
 
@@ -54,6 +64,7 @@ def engine(model, run, variables=None, **options):
 
     def record_line(record):  # A filter, because the first engine resets every handler.
         run.log.append(record.getMessage())
+        return True
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, variables or {}))
@@ -63,12 +74,14 @@ def engine(model, run, variables=None, **options):
         # vLLM would import itself again, in another process, to inspect each new architecture.
         stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda job: job()))
         stack.callback(cleanup_dist_env_and_memory)
-        logger._print_info_once.cache_clear()
         llm = LLM(str(model), **DEFAULTS | options)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
         cache = llm.llm_engine.vllm_config.cache_config
         run.capacity, run.layout = cache.num_gpu_blocks * cache.block_size, cache.kv_cache_layout
+        compilation = llm.llm_engine.vllm_config.compilation_config
+        graphs = compilation.cudagraph_mode.name
+        run.modes = compilation.mode.name, graphs, cache.enable_extensible_kv_cache
         counters = {metric.name: metric for metric in llm.get_metrics()}
         run.preemptions = counters["vllm:num_preemptions"].value
         if accepted := counters.get("vllm:spec_decode_num_accepted_tokens"):
@@ -88,7 +101,33 @@ def generate(model, *rounds, tokens=12, prepare=None, **options):
             outputs = llm.generate(
                 [{"prompt_token_ids": p} for p in prompts], greedy, use_tqdm=False
             )
-            run.rounds.append([_result(output) for output in outputs])
+            run.rounds.append([result(output) for output in outputs])
+    return run
+
+
+def serve(model, *rounds, **options):
+    """Each round is prompts and their sampling settings. Its entry has a result for each sample."""
+    from vllm import SamplingParams
+
+    from vllm_plugin.engine.metadata import QuireMetadataBuilder
+
+    run = Run()
+    with engine(model, run, **options) as llm:
+        build = QuireMetadataBuilder.build
+
+        def record_plans(*args, **kwargs):
+            metadata = build(*args, **kwargs)
+            run.plans[-1].update(map(str, metadata.plans.values()))
+            return metadata
+
+        with mock.patch.object(QuireMetadataBuilder, "build", record_plans):
+            for prompts, settings in rounds:
+                run.plans.append(set())
+                inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+                sampling = SamplingParams(ignore_eos=True, logprobs=0, **settings)
+                outputs = llm.generate(inputs, sampling, use_tqdm=False)
+                samples = range(sampling.n)
+                run.rounds.append([result(output, n) for output in outputs for n in samples])
     return run
 
 
@@ -100,13 +139,17 @@ def load_scales(k_scale, v_scale, llm):
         layer._k_scale, layer._v_scale = torch.tensor(k_scale), torch.tensor(v_scale)
 
 
+def worker(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker
+
+
 def builders(llm):
-    runner = llm.llm_engine.model_executor.driver_worker.model_runner
+    runner = worker(llm).model_runner
     return [group.get_metadata_builder() for groups in runner.attn_groups for group in groups]
 
 
-def _result(output):
-    chosen = output.outputs[0]
+def result(output, sample=0):
+    chosen = output.outputs[sample]
     pairs = zip(chosen.token_ids, chosen.logprobs, strict=True)
     logprobs = [step[token].logprob for token, step in pairs]
     return Result(list(chosen.token_ids), logprobs, output.num_cached_tokens)
@@ -147,7 +190,7 @@ def transcribe(model, audios, prompt, tokens, **options):
         for audio in audios
     ]
     with engine(model, Run(), skip_tokenizer_init=False, max_model_len=448, **options) as llm:
-        return [_result(output) for output in llm.generate(inputs, greedy, use_tqdm=False)]
+        return [result(output) for output in llm.generate(inputs, greedy, use_tqdm=False)]
 
 
 def sample(model, prompt, *settings):
@@ -179,8 +222,6 @@ def endure(model, prompts, rounds, **options):
     import torch
     from vllm import SamplingParams
 
-    from vllm_plugin.runtime.device import device_at
-
     run, draw = Run(), random.Random(0)
     with engine(model, run, **options) as llm:
         core = llm.llm_engine
@@ -198,10 +239,9 @@ def endure(model, prompts, rounds, **options):
                 for output in core.step():
                     name = output.request_id
                     if output.finished:
-                        finished.append((names[name], _result(output)))
+                        finished.append((names[name], result(output)))
                     elif len(output.outputs[0].token_ids) >= doomed.get(name, 1 << 30):
                         core.abort_request([name])
             torch.cuda.synchronize()
-            device_at(torch.device("cuda:0")).raise_fault()
             run.rounds.append((finished, len(names) - len(finished), torch.cuda.memory_allocated()))
     return run

@@ -9,6 +9,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -17,23 +19,24 @@ import transformers as hf
 
 QUESTIONS = ["What is the capital of France?", "Name three colours. " * 20]
 TOKENS = 12
+SMALL = ["--max-model-len=512", "--max-num-seqs=8", "--max-num-batched-tokens=64"]
+SABOTEUR = "--worker-extension-cls=tests.engine.workers.Saboteur"
 
 
 @contextmanager
 def server(model, environment, log, *flags):
-    """Yields a function from a question to the server's greedy answer."""
+    """Yields the process, and a function from a question to its greedy answer."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, opener = f"http://127.0.0.1:{port}", build_opener(ProxyHandler({}))
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    command += ["--host=127.0.0.1", f"--port={port}", "--max-model-len=512", "--max-num-seqs=8"]
-    command += [f"--kv-cache-memory-bytes={256 << 20}", "--max-num-batched-tokens=64"]
+    command += ["--host=127.0.0.1", f"--port={port}"]
 
-    def ask(question):
+    def ask(question, tokens=TOKENS):
         body = dict(
             messages=[dict(role="user", content=question)],
             temperature=0,
-            max_tokens=TOKENS,
+            max_tokens=tokens,
             return_token_ids=True,
         )
         headers = {"Content-Type": "application/json"}
@@ -43,7 +46,12 @@ def server(model, environment, log, *flags):
 
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, env=environment, stdout=output, stderr=output, start_new_session=True
+            command,
+            cwd=Path(__file__).parents[2],
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
     try:
         while True:
@@ -51,20 +59,33 @@ def server(model, environment, log, *flags):
             with suppress(OSError), opener.open(f"{url}/health", timeout=5):
                 break
             time.sleep(0.5)
-        yield ask
+        yield process, ask
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-def test_flag_serves_transformers_greedy_tokens(real_model, environment, tmp_path):
-    log = tmp_path / "log"
-    flags = ["--attention-backend", "QUIRE", "--dtype=float32"]
+def assert_a_bad_id_stops_it(process, ask, order, bad_id, log):
+    """The id is in the request's last step, so no later call could report it in time."""
+    order.write_text(str(bad_id))
+    with pytest.raises(HTTPError, match="500"):
+        ask(QUESTIONS[0], tokens=2)
+    assert process.wait(timeout=120) == 1, log.read_text()
+    assert f"block_table[0, 0] is {bad_id}" in log.read_text()
+
+
+def test_flag_serves_transformers_tokens_until_a_bad_id(real_model, environment, tmp_path):
+    log, order = tmp_path / "log", tmp_path / "order"
+    flags = ["--attention-backend", "QUIRE", "--dtype=float32", *SMALL, SABOTEUR]
+    flags += [f"--kv-cache-memory-bytes={256 << 20}"]
     environment |= {"CUDA_VISIBLE_DEVICES": "", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
-    with server(real_model, environment, log, *flags) as ask, ThreadPoolExecutor() as clients:
-        answers = list(clients.map(ask, QUESTIONS))
-    assert log.read_text().count("serves 30 layers with") == 1
+    environment |= {"TEST_BAD_ID": str(order)}
+    with server(real_model, environment, log, *flags) as (process, ask):
+        with ThreadPoolExecutor() as clients:
+            answers = list(clients.map(ask, QUESTIONS))
+        assert_a_bad_id_stops_it(process, ask, order, 1 << 30, log)
+    assert log.read_text().count("serves 30 of 30 attention layers with") == 1
 
     tokenizer = hf.AutoTokenizer.from_pretrained(real_model)
     model = hf.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
@@ -77,13 +98,29 @@ def test_flag_serves_transformers_greedy_tokens(real_model, environment, tmp_pat
         assert answer["token_ids"] == expected[0, prompt.input_ids.shape[1] :].tolist()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("block_size", [16, 64])
-def test_variable_serves_through_kernels_and_graphs(real_model, environment, tmp_path, block_size):
+def test_variable_alone_serves_through_kernels(whole_gpu, real_model, environment, tmp_path):
     log = tmp_path / "log"
+    environment |= {"VLLM_ATTENTION_BACKEND": "QUIRE", "VLLM_CACHE_ROOT": str(tmp_path)}
+    with server(real_model, environment, log) as (_, ask), ThreadPoolExecutor() as clients:
+        answers = list(clients.map(ask, 4 * QUESTIONS))
+    assert all("Paris" in answer["message"]["content"] for answer in answers[::2])
+    text = log.read_text()
+    (line,) = [line for line in text.splitlines() if "serves 30 of 30 attention layers" in line]
+    assert "decode kernel" in line and "fallback" not in line
+    assert "Quire falls back" not in text
+    for default in ("Starting torch.compile", "CUDA graphs (FULL)", "Extended KV cache"):
+        assert default in text
+
+
+def test_a_graph_that_meets_an_uncommitted_page_stops_the_server(
+    part_of_gpu, real_model, environment, tmp_path
+):
+    log, order, blocks = tmp_path / "log", tmp_path / "order", 200
     environment |= {"VLLM_ATTENTION_BACKEND": "QUIRE", "QUIRE_NO_FALLBACK": "1"}
-    flags = [f"--block-size={block_size}", "--gpu-memory-utilization=0.02"]
-    with server(real_model, environment, log, *flags) as ask:
+    environment |= {"TEST_BAD_ID": str(order), "TEST_CACHE_BLOCKS": str(blocks)}
+    environment |= {"VLLM_CACHE_ROOT": str(tmp_path)}
+    flags = [*SMALL, SABOTEUR, "--block-size=64", "--worker-cls=tests.engine.workers.Neighbour"]
+    with server(real_model, environment, log, *flags) as (process, ask):
         assert "Paris" in ask(QUESTIONS[0])["message"]["content"]
-    assert "decode kernel" in log.read_text()
-    assert "CUDA graphs (FULL)" in log.read_text()
+        assert_a_bad_id_stops_it(process, ask, order, blocks, log)
+    assert "Quire stops the engine" in log.read_text()

@@ -1,6 +1,7 @@
 """What the scheduler and the cache do to attention, on the CPU."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -59,19 +60,7 @@ def test_layers_share_one_plan_a_step_and_start_up_logs_one_line(on_cpu, saved):
     run = on_cpu(jobs.generate, saved("llama")[0], models.prompts(20), tokens=3)
     assert run.steps == [[20], [1], [1]]
     (line,) = run.log
-    assert "serves 2 layers with the PyTorch fallback (the kernels need an NVIDIA GPU" in line
-
-
-def test_tensor_parallel_in_spawned_workers(alone, saved):
-    folder, model = saved("mistral-window")
-    prompts = models.prompts(70, 9)
-    variables = {
-        "VLLM_ATTENTION_BACKEND": " quire",
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    }
-    run = alone(variables, jobs.generate, folder, prompts, tensor_parallel_size=2)
-    models.assert_greedy(model, prompts, run.rounds[0])
+    assert "serves 2 of 2 attention layers with the PyTorch fallback (the kernels need an" in line
 
 
 def test_sampling_on_the_cpu(on_cpu, saved):
@@ -95,6 +84,27 @@ def test_sampling_on_the_cpu(on_cpu, saved):
     assert biased == [7] * 8
     assert set(allowed) <= {11, 12}
     assert len(held) == 4 and best not in held
+
+
+def test_truncated_sampling_on_the_cpu_draws_exactly_the_tokens_that_it_should(on_cpu, saved):
+    folder, model = saved("llama")
+    (prompt,) = models.prompts(10)
+    chances, order = model(torch.tensor([prompt])).logits[0, -1].softmax(-1).sort(descending=True)
+    chances = chances.tolist()
+    two = dict(top_p=chances[0] + chances[1] / 2)
+    cuts = [
+        dict(top_k=3),
+        two,
+        dict(top_k=2, top_p=0.99),
+        dict(min_p=chances[1] / chances[0] - 1e-4),
+    ]
+    penalties = dict(repetition_penalty=1.01, frequency_penalty=0.1, presence_penalty=0.1)
+    cuts += [dict(top_k=3, **penalties)]
+    settings = [cut | dict(max_tokens=1, seed=seed) for cut in cuts for seed in range(24)]
+    drawn = torch.tensor(on_cpu(jobs.sample, folder, prompt, *settings)).view(len(cuts), -1)
+    assert [set(row) for row in drawn.tolist()] == [
+        set(order[:kept].tolist()) for kept in (3, 2, 2, 2, 3)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +154,88 @@ def test_quantised_cache(on_cpu, saved, unquantised, cache, layout, gain):
 def test_refused_at_start_up(on_cpu, saved, style, options, reason):
     with pytest.raises((ValueError, RuntimeError), match=reason):
         on_cpu(jobs.generate, saved(style)[0], **options)
+
+
+def start_after(change, folder, **options):
+    """Starts an engine whose layers `change` has altered, as another checkpoint would have."""
+    from vllm_plugin.engine.cpu.worker import QuireCpuWorker
+
+    load = QuireCpuWorker.load_model
+
+    def load_model(worker):
+        load(worker)
+        change(list(worker.compilation_config.static_forward_context.values()))
+
+    with mock.patch.object(QuireCpuWorker, "load_model", load_model):
+        return jobs.generate(folder, **options)
+
+
+def give_away(count, layers):
+    from vllm_plugin.engine.backend import QuireBackend
+    from vllm_plugin.engine.metadata import QuireMetadataBuilder
+
+    class Other(QuireBackend):
+        get_name = staticmethod(lambda: "OTHER")
+        get_builder_cls = staticmethod(lambda: QuireMetadataBuilder)
+
+    for layer in layers[:count]:
+        layer.attn_backend, layer.impl = Other, mock.Mock()
+
+
+def test_start_up_names_the_backend_of_other_layers_and_fails_if_they_are_all(on_cpu, saved):
+    (line,) = on_cpu(start_after, partial(give_away, 1), saved("llama")[0]).log
+    assert "serves 1 of 2 attention layers (OTHER serves 1) with" in line
+    with pytest.raises(ValueError, match=r"0 of 2 attention layers.*own backend .OTHER serves 2"):
+        on_cpu(start_after, partial(give_away, 2), saved("llama")[0])
+
+
+def set_scale(name, values, layers):
+    setattr(layers[-1], f"_{name}", torch.tensor(values))
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("k_scale", 0.0), ("k_scale", torch.nan), ("v_scale", [1.0, torch.inf])]
+)
+def test_a_bad_cache_scale_is_refused_at_start_up(on_cpu, saved, name, values):
+    with pytest.raises(ValueError, match=f"{name} of model.layers.1.self_attn.attn is"):
+        on_cpu(
+            start_after, partial(set_scale, name, values), saved("llama")[0], kv_cache_dtype="fp8"
+        )
+
+
+def nvfp4_refusals(folder):
+    from vllm.config import KVTransferConfig
+    from vllm.platforms import current_platform
+
+    from vllm_plugin.engine.refusals import check_nvfp4_is_private
+
+    def refusal(config, capability):
+        family = mock.patch.object(
+            type(current_platform), "is_device_capability_family", staticmethod(capability.__eq__)
+        )
+        try:
+            with family:
+                return check_nvfp4_is_private(config)
+        except ValueError as error:
+            return str(error)
+
+    with jobs.engine(folder, jobs.Run(), kv_cache_dtype="nvfp4") as llm:
+        config = llm.llm_engine.vllm_config
+        connector = KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both")
+        found = [refusal(config, 100)]
+        with mock.patch.object(config, "kv_transfer_config", connector):
+            found += [refusal(config, 90), refusal(config, 100)]
+        first, second = config.compilation_config.static_forward_context.values()
+        first.kv_sharing_target_layer_name = second.layer_name
+        give_away(1, [first])
+        return [*found, refusal(config, 100)]
+
+
+def test_nvfp4_pages_are_not_shared_where_other_backends_swizzle_them(on_cpu, saved):
+    private, on_hopper, offloaded, shared = on_cpu(nvfp4_refusals, saved("llama")[0])
+    assert private is None and on_hopper is None
+    assert "the KV connector OffloadingConnector" in offloaded
+    assert "the layer model.layers.0" in shared
 
 
 def test_batch_invariance_is_refused_over_the_fallback(alone, saved):

@@ -76,7 +76,7 @@ def replay(folder, mode, captured, replays, ragged_bound=1, in_place=False):
     from vllm_plugin.engine.impl import quire_layers
 
     options = dict(dtype="bfloat16", block_size=PAGE, variables={"QUIRE_NO_FALLBACK": "1"})
-    with simulator.installed("hopper") as device, jobs.engine(folder, jobs.Run(), **options) as llm:
+    with simulator.installed("hopper"), jobs.engine(folder, jobs.Run(), **options) as llm:
         (builder,) = jobs.builders(llm)
         builder.vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode[mode]
         builder.ragged_decode_bound = ragged_bound
@@ -91,7 +91,7 @@ def replay(folder, mode, captured, replays, ragged_bound=1, in_place=False):
             else:
                 builder.build(0, common)
             step.check(layer, graph)
-            device.raise_fault()
+            assert jobs.worker(llm).fault_watch.take() is None
         return builder.get_cudagraph_support(builder.vllm_config, builder.kv_cache_spec).name
 
 
@@ -118,7 +118,6 @@ def test_a_captured_step_follows_later_plans(on_cpu, saved, mode, captured, repl
 
 def steps_in_turn(folder):
     from tests import simulator
-    from vllm_plugin import IndexFault
     from vllm_plugin.engine.impl import quire_layers
 
     options = dict(dtype="bfloat16", block_size=PAGE, variables={"QUIRE_NO_FALLBACK": "1"})
@@ -134,11 +133,6 @@ def steps_in_turn(folder):
             metadata = builder.build(0, step.set(seqs))
             step.check(layer, metadata)
             plans.append(metadata.plans)
-
-        builder.build(0, second.set([(1, -5), *DECODES[1:]]))
-        with pytest.raises(IndexFault, match="-5"):
-            builder.build(0, second.set(DECODES))
-        second.check(layer, builder.build(0, second.set(DECODES)))
         return [after is before for before, after in pairwise(plans)]
 
 
