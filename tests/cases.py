@@ -72,6 +72,9 @@ class Case:
     k: Callable | None = None
     v: Callable | None = None
     seed: int = 0
+    # For each request, how its row of the table begins: (name, pages) of some runs. Runs of one
+    # name start at one column, and are the same pages. With these, the plan is given the table.
+    prefixes: list | None = None
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -136,6 +139,9 @@ class Layer:
         parts, self.exact = [], []
         for make, size in ((case.k, spec.head_size), (case.v, spec.head_size_v)):
             each = [self._values(make, count, spec.num_kv_heads, size) for count in keys]
+            for request, first, columns in self._repeated_runs():
+                keys_there = slice(columns.start * case.block_size, columns.stop * case.block_size)
+                each[request][keys_there] = each[first][keys_there]
             x = torch.cat([torch.empty(0, spec.num_kv_heads, size, device=self.place), *each])
             parts.append(oracle.plain_nvfp4(x) if case.kv == NVFP4 else (x.to(spec.kv_dtype),))
             exact = oracle.nvfp4_values(*parts[-1]) if case.kv == NVFP4 else parts[-1][0].double()
@@ -149,6 +155,14 @@ class Layer:
         self.tensors["k"], self.tensors["v"] = pools[0]
         if case.kv == NVFP4:
             self.tensors["block_scales"] = pools[1]
+
+    def _repeated_runs(self):
+        """(request, the first request that has the same run, its columns)"""
+        firsts = {}
+        for request, runs in enumerate(self.case.prefixes or ()):
+            for (name, pages), end in zip(runs, accumulate(n for _, n in runs), strict=True):
+                if firsts.setdefault(name, request) != request:
+                    yield request, firsts[name], slice(end - pages, end)
 
     def _place_keys(self):
         """Which keys some query sees, the slot of each, and the pool's (pages, block size)."""
@@ -166,9 +180,14 @@ class Layer:
         used = torch.zeros(len(spans), width, dtype=torch.bool)
         for row, span in zip(used, spans, strict=True):
             row[span // size] = True
+        for request, first, columns in self._repeated_runs():
+            used[first, columns] |= used[request, columns]
+            used[request, columns] = False
         table = torch.full(used.shape, case.unused_id)
         pages = int(used.sum()) + 2  # Page 0 is the null block, and one more stays unused.
         table[used] = 1 + torch.randperm(pages - 1, generator=self._random)[:-1]
+        for request, first, columns in self._repeated_runs():
+            table[request, columns] = table[first, columns]
         self.tensors["block_table"] = table.int().to(self.place)
         slots = [
             row[span // size] * size + span % size for row, span in zip(table, spans, strict=True)
@@ -211,8 +230,10 @@ class Layer:
                 spread = 0 if case.descales == "tensor" else 0.5
                 self.tensors[name] = value * draw(1 - spread, 1 + spread, *shape[case.descales])
 
-    def plan(self, workspace=None):
-        options = {"num_splits": self.case.num_splits, "sm_margin": self.case.sm_margin}
+    def plan(self, workspace=None, **options):
+        options |= {"num_splits": self.case.num_splits, "sm_margin": self.case.sm_margin}
+        if self.case.prefixes:
+            options["block_table"] = self.tensors["block_table"]
         return plan_attention(self.spec, **self.lengths, **options, workspace=workspace)
 
     def run(self, tier, **changes):
@@ -223,7 +244,7 @@ class Layer:
         workspace[size:] = CANARY
         shape = (len(tensors["q"]) + 2, spec.num_heads, spec.head_size_v)
         room = torch.full(shape, math.nan, dtype=spec.dtype, device=self.place)
-        plan = self.plan(workspace[:size])
+        self.last_plan = plan = self.plan(workspace[:size])
         with tier.serving():
             result = run_attention(plan, **({"out": room[1:-1]} | tensors))
         assert (workspace[size:] == CANARY).all(), "written past the workspace"

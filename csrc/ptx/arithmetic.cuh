@@ -3,16 +3,10 @@
 
 #include <type_traits>
 
-#include "common/types.cuh"
-#include "params.h"
+#include "base/params.h"
+#include "base/types.cuh"
 
 namespace quire::ptx {
-
-// The same value, of which the compiler knows nothing.
-QUIRE_DEVICE unsigned opaque(unsigned x) {
-  asm volatile("" : "+r"(x));
-  return x;
-}
 
 QUIRE_DEVICE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

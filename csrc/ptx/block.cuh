@@ -1,9 +1,12 @@
 // A block's shared memory, and its place among the kernels of a stream.
 #pragma once
 
-#include "params.h"
+#include "base/params.h"
 
 namespace quire::ptx {
+
+// The least that any GPU from sm_80 on gives a block.
+constexpr int kPortableSharedBytes = 99 * 1024;
 
 template <class Storage>
 QUIRE_DEVICE Storage& shared_memory() {
@@ -41,6 +44,13 @@ QUIRE_DEVICE void forget_stale_reads() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
+}
+
+// As a read after `forget_stale_reads`, without the fence.
+QUIRE_DEVICE int load_fresh(const int& from) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(&from) : "memory");
+  return value;
 }
 
 }  // namespace quire::ptx

@@ -26,6 +26,11 @@ QUIRE_DEVICE void prefetch_line(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
+// The same of L1.
+QUIRE_DEVICE void prefetch_near(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
 QUIRE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but this thread's kPending newest groups.

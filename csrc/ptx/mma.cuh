@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "common/types.cuh"
+#include "base/types.cuh"
 #include "ptx/block.cuh"
 
 namespace quire::ptx {

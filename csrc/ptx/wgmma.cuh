@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "common/types.cuh"
-#include "params.h"
+#include "base/params.h"
+#include "base/types.cuh"
 #include "ptx/operand_lists.cuh"
 
 namespace quire::ptx {

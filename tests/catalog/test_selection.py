@@ -49,6 +49,7 @@ DEFAULT = build(
     + read_decode(PRESETS / "paged_decode_default.conf"),
     DEFAULT_DTYPES,
 )
+PORTABLE = [kernel for kernel in DEFAULT if kernel.tier == "portable"]
 FULL = build(all_prefill() + all_decode())
 
 
@@ -96,12 +97,13 @@ def test_default_preset_serves_common_layers():
         (1, 5, 2048),
     ):
         spec = layer(size, group, block_size=block_size, window=window, sinks=extras, lse=extras)
-        chosen = select(DEFAULT, spec, queries)
+        assert not select(DEFAULT, spec, queries).gap
+        chosen = select(PORTABLE, spec, queries)
         assert not chosen.gap and chosen.decode, spec
         assert chosen.decode.variant.headsize == min(s for s in (64, 128, 256) if s >= size)
         assert chosen.decode.variant.pagesize == (64 if block_size == 64 else 16)
         if queries == 2048:
-            assert chosen.prefill.variant.b16 == (block_size == 16)
+            assert select(DEFAULT, spec, queries).prefill.variant.b16 == (block_size == 16)
 
 
 @pytest.mark.parametrize(
@@ -117,10 +119,9 @@ def test_default_preset_serves_common_layers():
     ids=["Gemma 4", "EmbeddingGemma", "drafter", "gpt-oss", "fp16 and E4M3", "fp16 and E5M2"],
 )
 def test_default_preset_serves_popular_models_on_both_tiers(changes):
-    portable = [kernel for kernel in DEFAULT if kernel.tier == "portable"]
     for block_size in (16, 32, 64, 128):
         spec = layer(**{"block_size": block_size} | changes)
-        for kernels, tier in ((DEFAULT, "hopper"), (portable, "portable")):
+        for kernels, tier in ((DEFAULT, "hopper"), (PORTABLE, "portable")):
             assert not any(select(kernels, spec, queries).gap for queries in (1, 4, 16))
             assert select(kernels, spec, 2048).prefill.tier == tier
 
@@ -141,15 +142,29 @@ def test_the_exact_variant_wins_over_those_that_cover_it(spec):
 
 def test_hopper_wins_where_it_is_offered():
     assert select(DEFAULT, layer(), 100).prefill.tier == "hopper"
-    portable = [kernel for kernel in DEFAULT if kernel.tier == "portable"]
     assert select(portable, layer(), 100).prefill.tier == "portable"
 
 
 def test_prefill_is_launched_only_when_a_request_may_outgrow_the_decode_tile():
-    assert select(DEFAULT, layer(group=4), 8).prefill is None
-    assert select(DEFAULT, layer(group=4), 9).prefill is not None
-    assert select(DEFAULT, layer(group=71), 1).prefill is None
+    assert select(PORTABLE, layer(group=4), 8).prefill is None
+    assert select(PORTABLE, layer(group=4), 9).prefill is not None
+    assert select(PORTABLE, layer(group=71), 1).prefill is None
     assert select(DEFAULT, layer(block_size=None), 1).decode is None
+
+
+@pytest.mark.parametrize(
+    ("group", "queries", "decodes"),
+    [(4, 4, True), (4, 5, False), (16, 1, True), (71, 1, False), (4, 17, True), (71, 17, False)],
+)
+def test_hopper_gives_more_than_16_rows_to_its_wide_tile(group, queries, decodes):
+    chosen = select(DEFAULT, layer(group=group), queries)
+    assert (chosen.decode is not None) == decodes
+    assert decodes or chosen.prefill.tier == "hopper"
+
+
+def test_a_step_of_decodes_keeps_prefill_at_hand_only_if_it_could_share():
+    assert select(DEFAULT, layer(), 1).groups == select(DEFAULT, layer(), 2048).prefill
+    assert select(DEFAULT, layer(window=(127, 0)), 1).groups is None
 
 
 @pytest.mark.parametrize("queries", [1, 100])

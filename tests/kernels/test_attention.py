@@ -1,6 +1,7 @@
 """Shapes and features against the oracle, the same on every tier."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from tests import oracle
 from tests.cases import BF16, E4M3, FP16, FP32, NVFP4, Case, Layer, constant, label
 from vllm_plugin import merge_attn_states
+from vllm_plugin.runtime import launch
 
 MIXED = [(1, 1328), (5, 18), (129, 463)]
 DECODES = [(1, 523), (1, 37), (1, 2011)]
@@ -19,20 +21,20 @@ EVERY_KIND = [(1, 300), (3, 141), (37, 200), (0, 0), (70, 70), (1, 1)]
 @pytest.mark.parametrize("block_size", [16, 32, 64, 512])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
 @pytest.mark.parametrize("head_size", [64, 128])
-def test_varlen_shapes(tier, requests, block_size, dtype, head_size):
+def test_mixed_lengths_are_right_at_each_block_size(tier, requests, block_size, dtype, head_size):
     heads = tier.size((32, 8), (4, 2))
     Case(requests, heads, head_size, dtype=dtype, block_size=block_size).check(tier)
 
 
 @pytest.mark.parametrize("requests", [MIXED, DECODES], ids=["mixed", "decodes"])
 @pytest.mark.parametrize("heads", [(1, 1), (4, 4), (8, 2), (16, 2), (9, 3)], ids=label)
-def test_head_counts(tier, requests, heads):
+def test_each_head_count_is_right(tier, requests, heads):
     Case(requests, heads, head_size=64, block_size=64).check(tier)
 
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=label)
-def test_keys_without_pages(tier, causal, dtype):
+def test_keys_without_pages_are_right(tier, causal, dtype):
     case = Case([(1, 150), (5, 18), (129, 263)], (4, 2), dtype=dtype, block_size=None)
     case.but(causal=causal, lse=True).check(tier)
 
@@ -61,17 +63,17 @@ FEATURES = [
 
 @pytest.mark.parametrize("block_size", [16, 64, None])
 @pytest.mark.parametrize("features", FEATURES, ids=label)
-def test_features(tier, features, block_size):
+def test_each_feature_is_right_in_a_mixed_step(tier, features, block_size):
     Case(EVERY_KIND, (4, 2), block_size=block_size, lse=True, **features).check(tier)
 
 
 @pytest.mark.parametrize("features", FEATURES, ids=label)
-def test_features_in_a_step_of_decodes(tier, features):
+def test_each_feature_is_right_in_a_step_of_decodes(tier, features):
     Case([(1, 700), (1, 46), (0, 9), (1, 1)], lse=True, **features).check(tier)
 
 
 @pytest.mark.parametrize("features", FEATURES, ids=label)
-def test_float32(torch_tier, features):
+def test_the_fallback_is_right_in_float32(torch_tier, features):
     Case([*EVERY_KIND, (700, 4500)], (4, 2), 32, dtype=FP32, lse=True, **features).check(torch_tier)
 
 
@@ -81,7 +83,7 @@ def test_float32(torch_tier, features):
     + [(192, 128), (64, 128)],
     ids=label,
 )
-def test_head_sizes(tier, sizes):
+def test_all_head_sizes_are_right(tier, sizes):
     Case([(1, 200), (2, 77), (67, 130)], (4, 2), *sizes, block_size=64, lse=True).check(tier)
 
 
@@ -92,7 +94,7 @@ def test_odd_block_sizes_of_hybrid_models(tier, block_size):
 
 @pytest.mark.parametrize("layout", ["token", "head", "fused"])
 @pytest.mark.parametrize("block_size", [16, 64, None])
-def test_cache_layouts(tier, layout, block_size):
+def test_each_cache_layout_is_right(tier, layout, block_size):
     Case([(1, 200), (40, 150)], (4, 2), block_size=block_size, layout=layout).check(tier)
 
 
@@ -106,11 +108,23 @@ def test_more_queries_than_keys(tier, features, block_size):
 
 @pytest.mark.parametrize("queries", [[2] * 3, [8] * 3, [16] * 3, [1, 16, 7], [17, 1, 4]], ids=label)
 @pytest.mark.parametrize("heads", [(2, 2), (8, 2)], ids=label)
-def test_speculative_decode(tier, queries, heads):
+def test_speculative_decodes_are_right(tier, queries, heads):
     Case(list(zip(queries, (600, 64, 131), strict=True)), heads, block_size=64).check(tier)
 
 
-def test_scores_far_from_zero(tier):
+@pytest.mark.parametrize("queries", [17, 32, 33, 100])
+def test_long_queries_are_right_beside_a_decode_tile_of_32_tokens(kernel_tier, queries):
+    """With only that tile compiled, at a GQA ratio of 1."""
+    device = kernel_tier.device
+    wide = [k for k in device.kernels if getattr(k.variant, "qgroup", 32) == 32]
+    case = Case([(queries, 300), (1, 40)], (2, 2), block_size=32, window=(20, -1))
+    launch._cached_launcher.cache_clear()
+    with mock.patch.dict(vars(device), kernels=tuple(wide)):
+        case.check(kernel_tier)
+    launch._cached_launcher.cache_clear()
+
+
+def test_scores_far_from_zero_are_right(tier):
     """Scores run over hundreds and rise with the key, so every tile moves the maximum."""
 
     def rising(keys, heads, size):
@@ -150,7 +164,7 @@ def test_one_huge_score_takes_all_the_weight_of_its_own_row(tier, dtype):
 
 
 @pytest.mark.parametrize("softcap", [1e-3, 8.0, 300.0, 1e4, 1e6, 1e30])
-def test_a_softcap_of_any_size(tier, softcap):
+def test_a_softcap_of_any_size_is_right(tier, softcap):
     Case([(1, 300), (40, 90)], dtype=FP16, softcap=softcap, lse=True).check(tier)
 
 
@@ -200,7 +214,7 @@ def test_one_long_request_among_short_ones(tier):
     Case(requests, (4, 1), 64, block_size=64).check(tier)
 
 
-def test_a_thousand_requests(tier):
+def test_a_thousand_requests_are_right(tier):
     Case([(1, 1 + index % 19) for index in range(1024)], (2, 1), 64).check(tier)
 
 

@@ -1,7 +1,6 @@
 """Kinds of fault that have been reported against paged-attention kernels, with their right values.
 
-Kind 3 (indices out of range) is in test_guards.py. Kinds 11 and 13 have their CUDA graph and
-stream halves in test_graphs.py.
+Indices out of range are in test_guards.py, and CUDA graphs and streams in test_graphs.py.
 """
 
 import math
@@ -45,7 +44,7 @@ def write_keys(tier, layer, k, v, pages):
 
 
 @pytest.mark.parametrize("queries", [1, 64])
-def test_01_page_offsets_past_32_bits(tier, queries):
+def test_page_offsets_may_pass_32_bits(tier, queries):
     layer = Layer(Case([(queries, 64)], (32, 8), layout="fused"), tier.place)
     # 8 GiB of address space, of which four pages are ever touched.
     pool = torch.empty(131080, 16, 8, 256, dtype=BF16, device=tier.place)
@@ -57,13 +56,13 @@ def test_01_page_offsets_past_32_bits(tier, queries):
 @both_page_sizes
 @pytest.mark.parametrize("queries", [1, 17])
 @pytest.mark.parametrize("table", [{"spare_columns": 0}, {}, {"unused_id": -1}], ids=label)
-def test_02_table_entries_past_the_request(tier, block_size, queries, table):
+def test_table_entries_past_the_request_are_ignored(tier, block_size, queries, table):
     case = Case([(queries, 17)], block_size=block_size, spare_columns=6).but(**table)
     layer = Layer(case, tier.place)
     layer.assert_right(*layer.run(tier, validate=True))
 
 
-def test_04_more_requests_than_a_grid_dimension(tier):
+def test_requests_may_outnumber_a_grid_dimension(tier):
     count = tier.size(65536, 1100)
     layer = Layer(Case([(1, 1)], (1, 1), 64), tier.place)
     layer.case = layer.case.but(requests=[(1, 1)] * count)
@@ -74,7 +73,7 @@ def test_04_more_requests_than_a_grid_dimension(tier):
     assert torch.equal(out.double(), layer.exact[1].expand_as(out))
 
 
-def test_04_more_tokens_than_a_grid_dimension(tier):
+def test_tokens_may_outnumber_a_grid_dimension(tier):
     """Without a GPU a window keeps the work linear."""
     window = tier.size((-1, -1), (3, -1))
     tokens = tier.size(65536, 4200)
@@ -82,7 +81,7 @@ def test_04_more_tokens_than_a_grid_dimension(tier):
 
 
 @pytest.mark.parametrize("requests", [[(1, 40)] * 4, [(1, 40)], [(40, 40)]], ids=label)
-def test_05_strided_queries_and_output(tier, requests):
+def test_queries_and_output_may_be_strided(tier, requests):
     layer = Layer(Case(requests, (32, 8)), tier.place)
     q = layer.tensors["q"]
     qkv, wide = torch.full((2, len(q), 48, 128), math.nan, dtype=BF16, device=tier.place)
@@ -96,7 +95,7 @@ def test_05_strided_queries_and_output(tier, requests):
 @pytest.mark.parametrize("order", ["PLTHD", "PLHTD", "LHPTD", "PHLTD"])
 @pytest.mark.parametrize("kv_heads", [4, 16])
 @pytest.mark.parametrize("queries", [1, 5, 37])
-def test_06_one_layer_of_an_interleaved_pool(tier, order, kv_heads, queries):
+def test_a_layer_of_an_interleaved_pool_touches_no_other(tier, order, kv_heads, queries):
     layer = Layer(Case([(queries, 37)], (16, kv_heads)), tier.place)
     sizes = {"L": 3, "P": 5, "T": 16, "H": kv_heads, "D": 256}
     pool = torch.full([sizes[axis] for axis in order], math.nan, dtype=BF16, device=tier.place)
@@ -109,7 +108,7 @@ def test_06_one_layer_of_an_interleaved_pool(tier, order, kv_heads, queries):
 
 @both_page_sizes
 @pytest.mark.parametrize("garbage", [math.nan, math.inf, 3e38])
-def test_07_garbage_in_the_last_page(tier, block_size, garbage):
+def test_garbage_in_the_last_page_changes_no_bit(tier, block_size, garbage):
     requests = [(queries, keys) for keys in (1, 15, 17, 65, 129) for queries in (1, keys)]
     case = Case(requests, (2, 1), block_size=block_size)
     assert_same_bits(case.but(garbage=garbage).check(tier), case.but(garbage=0).check(tier))
@@ -118,31 +117,31 @@ def test_07_garbage_in_the_last_page(tier, block_size, garbage):
 @both_page_sizes
 @pytest.mark.parametrize("kv", [None, E4M3, NVFP4], ids=label)
 @pytest.mark.parametrize("unused_id", [0, 2147480000])
-def test_08_expired_pages(tier, block_size, kv, unused_id):
+def test_expired_pages_change_no_bit(tier, block_size, kv, unused_id):
     case = Case([(1, 100), (4, 100), (40, 300)], (4, 2), kv=kv, block_size=block_size)
     case = case.but(window=(31, -1), unused_id=unused_id)
     assert_same_bits(case.check(tier), case.but(garbage=0).check(tier))
 
 
-def test_08_one_expired_key_at_the_front_of_a_page(tier):
+def test_one_expired_key_at_the_front_of_a_page_is_ignored(tier):
     Case([(1, 4352)], (4, 1), block_size=32, window=(4094, -1), unused_id=0).check(tier)
 
 
 @both_page_sizes
 @pytest.mark.parametrize("num_splits", [1, 4])
 @pytest.mark.parametrize("padding", [0, 1])
-def test_09_graph_padding(tier, block_size, num_splits, padding):
+def test_graph_padding_gives_zeros(tier, block_size, num_splits, padding):
     case = Case([(1, 5), (1, 300), (1, 17), (1 - padding, 0)], block_size=block_size, lse=True)
     case = case.but(num_splits=num_splits, padding=padding, unused_id=0)
     assert not case.check(tier)[3].any()
 
 
 @pytest.mark.parametrize("requests", [[(1, 0)] * 3, [(0, 0)] * 3, [(40, 0)]], ids=label)
-def test_09_nothing_but_padding(tier, requests):
+def test_a_batch_of_nothing_but_padding_gives_zeros(tier, requests):
     assert not Case(requests, padding=2, lse=True).check(tier).any()
 
 
-def test_10_workspace_is_bounded_by_the_configuration(tier):
+def test_workspace_is_bounded_by_the_configuration(tier):
     """Layer.run gives exactly `workspace_bytes`, with a canary behind."""
     count, length, longest = tier.size((528, 3072, 131072), (12, 200, 3000))
     case = Case([(1, length)] * count, (32, 2), 256)
@@ -151,7 +150,7 @@ def test_10_workspace_is_bounded_by_the_configuration(tier):
     case.but(requests=[(1, longest)] + [(1, 1)] * (count - 1)).check(tier)
 
 
-def test_11_a_workspace_is_planned_again_and_again(tier):
+def test_a_workspace_is_planned_again_and_again(tier):
     case = Case([(1, 1)] * 8, (4, 1))
     size = workspace_bytes(case.spec, 8, tier.place)
     workspace = torch.empty(size, dtype=torch.uint8, device=tier.place)
@@ -167,19 +166,19 @@ def test_11_a_workspace_is_planned_again_and_again(tier):
 @pytest.mark.parametrize("num_splits", [1, 2, 8])
 @pytest.mark.parametrize("visible", [1024, 64])
 @pytest.mark.parametrize("features", [{}, {"softcap": 30.0}, {"kv": E4M3}], ids=label)
-def test_12_a_sink_counts_once(tier, num_splits, visible, features):
+def test_a_sink_counts_once(tier, num_splits, visible, features):
     case = Case([(1, 1024)], q=constant(0), v=constant(1), sinks=math.log(visible), **features)
     window = (visible - 1 if visible < 1024 else -1, -1)
     assert_everywhere(case.but(window=window, num_splits=num_splits).check(tier), 0.5)
 
 
 @pytest.mark.parametrize("num_splits", [1, 8])
-def test_12_a_sink_counts_once_in_a_split_prefill(tier, num_splits):
+def test_a_sink_counts_once_in_a_split_prefill(tier, num_splits):
     case = Case([(24, 1024)], (2, 1), q=constant(0), v=constant(1), sinks=math.log(1024))
     assert_everywhere(case.but(causal=False, num_splits=num_splits).check(tier), 0.5)
 
 
-def test_13_lengths_and_scales_are_read_when_the_call_runs(tier):
+def test_lengths_and_scales_are_read_when_the_call_runs(tier):
     case = Case([(1, 50), (3, 50)], kv=E4M3, v=constant(1), descales="tensor")
     layer = Layer(case, tier.place)
     for step in range(4):
@@ -191,7 +190,7 @@ def test_13_lengths_and_scales_are_read_when_the_call_runs(tier):
 
 @both_page_sizes
 @pytest.mark.parametrize("width", [1, 4, 15, 16, 17])
-def test_14_window_edges(tier, block_size, width):
+def test_a_window_shows_exactly_its_keys(tier, block_size, width):
     case = Case([(1, 10), (10, 10), (1, 40), (40, 40)], (4, 1), block_size=block_size, **PROBE)
     out = case.but(window=(width - 1, -1)).check(tier)
     for row, position in ((0, 9), (10, 9), (11, 39), (51, 39)):
@@ -202,7 +201,7 @@ def test_14_window_edges(tier, block_size, width):
 @pytest.mark.parametrize("queries", [2, 4, 8, 9])
 @pytest.mark.parametrize("group", [4, 8])
 @pytest.mark.parametrize("mask", [{"window": (31, -1)}, {"causal": False}], ids=label)
-def test_15_each_draft_token_has_its_own_mask(tier, queries, group, mask):
+def test_each_draft_token_has_its_own_mask(tier, queries, group, mask):
     requests = [(queries, keys) for keys in range(30, 141, tier.size(1, 11))]
     Case(requests, (group, 1), kv=E4M3, **PROBE, **mask).check(tier)
 
@@ -212,13 +211,13 @@ def test_15_each_draft_token_has_its_own_mask(tier, queries, group, mask):
     "types", [{}, {"dtype": FP16}, *({"kv": kv} for kv in QUANTISED)], ids=label
 )
 @pytest.mark.parametrize("width", [1, 64, 128])
-def test_16_windowed_prefill_ends(tier, types, width):
+def test_windowed_prefill_ends(tier, types, width):
     requests = [(n, n) for n in tier.size((256, 257, 513, 1025), (256, 257, 513))]
     Case(requests, tier.size((8, 2), (1, 1)), window=(width - 1, -1), **types).check(tier)
 
 
 @pytest.mark.parametrize("heads", [(40, 8), (24, 4), (28, 4), (64, 4), (71, 1)], ids=label)
-def test_17_odd_gqa_ratios(tier, heads):
+def test_odd_gqa_ratios_keep_each_head_with_its_kv_head(tier, heads):
     def head_index(keys, kv_heads, size):
         return torch.arange(kv_heads).float()[:, None].expand(keys, kv_heads, size)
 
@@ -232,14 +231,14 @@ def test_17_odd_gqa_ratios(tier, heads):
 @pytest.mark.parametrize("kv", [None, E4M3], ids=label)
 @pytest.mark.parametrize("q_dtype", [None, E4M3], ids=label)
 @pytest.mark.parametrize("descales", ["tensor", "head"])
-def test_18_each_scale_acts_once_and_only_on_quantised_data(tier, kv, q_dtype, descales):
+def test_each_scale_acts_once_and_only_on_quantised_data(tier, kv, q_dtype, descales):
     case = Case([(1, 40), (1, 700), (30, 60)], (4, 2), kv=kv, q_dtype=q_dtype, num_splits=4)
     case.but(descales=descales).check(tier)
     assert_everywhere(case.but(descales="tensor", v=constant(1)).check(tier), 0.5 if kv else 1)
 
 
 @pytest.mark.parametrize("queries", [1, 128])
-def test_19_small_weights_survive_a_long_fp8_context(tier, queries):
+def test_small_weights_survive_a_long_fp8_context(tier, queries):
     keys = tier.size(131072, 131072 if queries == 1 else 2048)
 
     def first_is(first, rest):
@@ -255,7 +254,7 @@ def test_19_small_weights_survive_a_long_fp8_context(tier, queries):
 
 @pytest.mark.parametrize("kv", [None, E4M3], ids=label)
 @pytest.mark.parametrize("keys", [96, 97, 192, 193])
-def test_20_decode_agrees_with_the_last_row_of_prefill(tier, kv, keys):
+def test_decode_agrees_with_the_last_row_of_prefill(tier, kv, keys):
     prefill = Layer(Case([(keys, keys)], (2, 1), kv=kv), tier.place)
     decode = Layer(prefill.case.but(requests=[(1, keys)]), tier.place)
     decode.tensors = prefill.tensors | {"q": prefill.tensors["q"][-1:]}
@@ -264,7 +263,7 @@ def test_20_decode_agrees_with_the_last_row_of_prefill(tier, kv, keys):
         assert_rows_close(layer.run(tier)[0][-1:], expected[-1:], spread[-1:])
 
 
-def test_20_batch_mates_do_not_matter(tier):
+def test_batch_mates_do_not_matter(tier):
     mates = [(1, 16)] * 63 + [tier.size((512, 512), (130, 130))]
     batch = Layer(Case([(1, 4096), *mates], (4, 1)), tier.place)
     alone = Layer(batch.case.but(requests=[(1, 4096)]), tier.place)
@@ -276,13 +275,13 @@ def test_20_batch_mates_do_not_matter(tier):
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 @pytest.mark.parametrize("queries", [1, 33])
-def test_21_nvfp4_at_every_head_size(tier, head_size, queries):
+def test_nvfp4_is_right_at_every_head_size(tier, head_size, queries):
     Case([(queries, 97)], head_size=head_size, kv=NVFP4).check(tier)
 
 
 @pytest.mark.parametrize("kv", [BF16, E4M3, NVFP4], ids=label)
 @pytest.mark.parametrize("queries", [1, 32])
-def test_22_values_on_the_grid_come_back_exactly(tier, kv, queries):
+def test_values_on_the_grid_come_back_exactly(tier, kv, queries):
     """A writer and a reader that order the scales differently would give plausible values."""
     token, block = torch.arange(32)[:, None, None], torch.arange(8)
     x = (6 * 2.0 ** ((3 * token + block) % 7 - 3)).expand(32, 2, 8).repeat_interleave(16, -1)

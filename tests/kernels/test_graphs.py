@@ -46,17 +46,20 @@ class Step:
         self.tensors["block_table"] = zeros(requests, 2100, dtype=torch.int32)
         self.out = torch.empty_like(self.tensors["q"])
 
-    def load(self, requests):
+    def load(self, requests, prefixes=None):
         padding = len(self.out) - sum(queries for queries, _ in requests)
-        layer = Layer(self.case.but(requests=requests, padding=padding), self.place)
+        layer = Layer(
+            self.case.but(requests=requests, padding=padding, prefixes=prefixes), self.place
+        )
         for name, buffer in (self.lengths | self.tensors).items():
             source = (layer.lengths | layer.tensors)[name]
             buffer[tuple(map(slice, source.shape))] = source
         self.out.fill_(torch.nan)
         return layer
 
-    def plan(self):
+    def plan(self, table=True):
         options = {"max_seqlen_q": self.max_queries, "workspace": self.workspace}
+        options["block_table"] = self.tensors["block_table"] if table else None
         return plan_attention(self.case.spec, **self.lengths, **options)
 
     def run(self, plan):
@@ -84,6 +87,38 @@ def test_a_graph_replays_with_any_lengths(gpu_tier, plan_inside, queries):
         first = step.out.clone()
         graph.replay()
         assert_same_bits(step.out, first)
+
+
+SHARED = [(1, 16384 + 9 * n) for n in range(32)], [[("a", 512), (n % 2, 512)] for n in range(32)]
+APART = [(1, 1000)] * 32, None
+
+
+@pytest.mark.parametrize("plan_inside", [False, True])
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize("first", [APART, SHARED], ids=["captured apart", "captured sharing"])
+def test_a_graph_replays_with_and_without_sharing(gpu_tier, plan_inside, queries, first):
+    step = Step(gpu_tier, CASE, 32, queries)
+    step.load(*first)
+    plan = step.plan()
+    graph = captured(gpu_tier, lambda: step.run(step.plan() if plan_inside else plan))
+    for batch in (SHARED, APART, SHARED):
+        layer = step.load(*batch)
+        if not plan_inside:
+            step.plan()
+        graph.replay()
+        layer.assert_right(step.out)
+        assert ("shared" in str(plan)) == (batch is SHARED)
+
+
+@pytest.mark.parametrize("captured_with_table", [False, True])
+def test_a_graph_follows_plans_with_and_without_the_table(gpu_tier, captured_with_table):
+    step = Step(gpu_tier, CASE, 32, 1)
+    layer, plan = step.load(*SHARED), step.plan(captured_with_table)
+    graph = captured(gpu_tier, lambda: step.run(plan))
+    step.out.fill_(torch.nan)
+    assert "shared" not in str(step.plan(not captured_with_table))
+    graph.replay()
+    layer.assert_right(step.out)
 
 
 def test_a_fault_in_a_replay_is_raised_at_the_next_step(gpu_tier):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.cases import BF16, E4M3, NVFP4, Case, Layer, empty_cache, label
-from tests.oracle import assert_same_bits
+from tests.oracle import assert_rows_close, assert_same_bits
 from vllm_plugin import IndexFault, run_attention, write_kv_cache
 
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
@@ -127,6 +127,33 @@ def test_a_bad_offset_between_two_requests(tier, position, value, blamed):
     assert fields(faulty_step(tier, layer)) == ("cu_seqlens_q", blamed - 1, blamed, offsets[blamed])
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize(
+    ("offsets", "position", "healthy"),
+    [
+        ([0, 1, 2, 3, 4, 4, 0, 0], 6, [0, 1, 2, 3]),
+        ([0, 1, 2, 3, 4, 0, 0, 0], 5, [0, 1, 2, 3]),
+        ([0, 1, -5, 3, 4, 4, 4, 4], 2, [0, 3]),
+        ([0, 1, 2, 3, 1, 2, 3, 4], 4, [0, 1, 2]),
+        ([0, 1, 1 << 25, -1, 4, 4, 4, 4], 2, [0]),
+    ],
+    ids=label,
+)
+def test_bad_offsets_leave_no_row_unwritten(tier, queries, offsets, position, healthy):
+    layer = Layer(DECODE.but(requests=[(queries, 40)] * 4 + [(0, 0)] * 3), tier.place)
+    expected, _, spread = layer.expected()
+    layer.lengths["cu_seqlens_q"].copy_(torch.tensor(offsets) * queries)
+    out = torch.full_like(layer.tensors["q"], math.nan)
+    fault = faulty_step(tier, layer, out=out)
+    assert (fault.kind, fault.position) == ("cu_seqlens_q", position)
+    for request in range(4) if tier.kernels else ():
+        rows = slice(request * queries, (request + 1) * queries)
+        if request in healthy:
+            assert_rows_close(out[rows], expected[rows], spread[rows])
+        else:
+            assert not out[rows].any()
+
+
 def test_a_request_without_queries_may_outgrow_its_table_row(tier):
     layer = Layer(DECODE.but(requests=[(1, 40), (0, 50), (1, 33)]), tier.place)
     layer.lengths["seqused_k"][1] = 1000
@@ -185,6 +212,28 @@ def test_a_bad_slot_writes_nothing(tier, kv, slot):
     fault = provoke(tier, lambda: write([5, -1, slot]))
     assert fields(fault) == fields(caught.value) == ("slot", -1, 2, slot)
     assert changed_slots() == {(5,)}
+
+
+@pytest.mark.parametrize("case", [DECODE, PREFILL, WIDENED], ids=["decode", "prefill", "widened"])
+def test_a_page_past_the_limit_is_a_fault(tier, case):
+    layer = Layer(case, tier.place)
+    highest = int(layer.tensors["block_table"][layer.tensors["block_table"] < PAGES].max())
+    limit = torch.tensor([highest + 1], dtype=torch.int32, device=tier.place)
+    with tier.serving():
+        layer.assert_right(*run_attention(layer.plan(page_limit=limit), **layer.tensors))
+    limit -= 1
+    plan = layer.plan(page_limit=limit)
+    fault = provoke(tier, lambda: run_attention(plan, **layer.tensors))
+    assert (fault.kind, fault.value) == ("block_id", highest)
+
+
+def test_a_slot_past_the_page_limit_writes_nothing(tier):
+    k, v, _ = empty_cache(BF16, 4, 2, 128, tier.place)
+    x = torch.ones(2, 2, 128, dtype=BF16, device=tier.place)
+    slots, limit = torch.tensor([31, 32], device=tier.place), x.new_full((1,), 2, dtype=torch.int32)
+    fault = provoke(tier, lambda: write_kv_cache(x, x, k, v, slots, page_limit=limit))
+    assert fields(fault) == ("slot", -1, 1, 32)
+    assert (v == 1).flatten(2).all(2).flatten().nonzero().tolist() == [[31]]
 
 
 def test_the_environment_turns_validation_on(tier, monkeypatch):

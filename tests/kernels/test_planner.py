@@ -37,22 +37,26 @@ def planned(tier, sm_count, case):
     return Schedule(plan)
 
 
-def check_cover(schedule, tiling, requests, pieces, slots, most_pieces):
+def check_cover(schedule, tiling, jobs, pieces, slots, most_pieces):
     """Every tile of every unit is in one piece, and the merge finds a split unit's slots."""
     by_unit = defaultdict(list)
     for piece in pieces:
         assert len(piece.tiles) > 0
         by_unit[piece.request, piece.unit].append(piece)
-    for request in requests:
-        for unit in range(schedule.units(tiling, request)):
-            own, whole = by_unit.pop((request.index, unit)), schedule.tiles(tiling, request, unit)
+    for job in jobs:
+        request = job.rows.first.request
+        for unit in range(schedule.units(tiling, job)):
+            own, whole = by_unit.pop((request, unit)), schedule.tiles(tiling, job, unit)
             assert (own[0].tiles.start, own[-1].tiles.stop) == (whole.start, whole.stop)
             assert all(a.tiles.stop == b.tiles.start for a, b in pairwise(own))
             assert len(own) <= (most_pieces or len(whole))
             for number, piece in enumerate(own if len(own) > 1 else ()):
-                share = schedule.shares[piece.slot]
-                assert (share.request.index, share.unit) == (request.index, unit)
-                assert (share.first_slot + number, share.slots) == (piece.slot, len(own))
+                split = schedule.slots[piece.slot]
+                assert (split.job.rows.first.request, split.unit) == (request, unit)
+                assert (split.slots.begin + number, split.slots.end) == (
+                    piece.slot,
+                    own[-1].slot + 1,
+                )
     assert not by_unit
     assert sorted(piece.slot for piece in pieces if piece.slot is not None) == list(slots)
 
@@ -60,13 +64,14 @@ def check_cover(schedule, tiling, requests, pieces, slots, most_pieces):
 def check(tier, sm_count, case):
     schedule = planned(tier, sm_count, case)
     header, layer, budget = schedule.header, schedule.layer, max(1, sm_count - case.sm_margin)
-    listed = {r.index: (r.q_len, r.kv_len) for r in schedule.decodes + schedule.prefills}
+    jobs = schedule.decodes + schedule.prefills
+    listed = {job.rows.first.request: (job.rows.tokens, job.keys.live.end) for job in jobs}
     assert listed == {index: r for index, r in enumerate(case.requests) if r[0]}
-    assert len(listed) == header.decode_requests + header.prefill_requests
+    assert len(listed) == len(jobs)
 
     runs = [list(schedule.decode_pieces(run)) for run in schedule.runs]
     assert sum(map(bool, runs)) <= budget * layer.decode.blocks_per_sm
-    assert header.decode_slots <= schedule.first_prefill_slot
+    assert header.decode_slots <= layer.decode.slots == layer.prefill.first_slot
     pieces, slots = [piece for run in runs for piece in run], range(header.decode_slots)
     check_cover(schedule, layer.decode, schedule.decodes, pieces, slots, case.num_splits)
 
@@ -77,8 +82,8 @@ def check(tier, sm_count, case):
     shared = tier == "hopper" and schedule.decodes
     assert (min(most, 1) if shared else most) <= header.prefill_blocks <= most
     pieces = [piece for own in each for piece in own]
-    slots = range(schedule.first_prefill_slot, schedule.first_prefill_slot + header.prefill_slots)
-    assert slots.stop <= schedule.slots
+    slots = range(layer.prefill.first_slot, layer.prefill.first_slot + header.prefill_slots)
+    assert slots.stop <= len(schedule.slots)
     check_cover(schedule, layer.prefill, schedule.prefills, pieces, slots, case.num_splits)
     return runs, pieces
 
@@ -157,7 +162,7 @@ def test_batch_invariance_splits_at_every_segment_or_at_none(monkeypatch, kv_hea
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     schedule = planned("hopper", 132, Case([(1, each) for each in keys], (kv_heads, kv_heads)))
     split = [request for request in schedule.prefills if request.splits > 1]
-    assert all(request.splits == -(-request.kv_len // 4096) for request in split)
+    assert all(request.splits == -(-request.keys.live.end // 4096) for request in split)
     slots = sum(kv_heads * request.splits for request in split)
-    assert slots == schedule.header.prefill_slots <= schedule.slots
-    assert bool(split) == (kv_heads * sum(keys) <= 4096 * schedule.slots)
+    assert slots == schedule.header.prefill_slots <= len(schedule.slots)
+    assert bool(split) == (kv_heads * sum(keys) <= 4096 * len(schedule.slots))

@@ -1,4 +1,4 @@
-"""Hopper prefill over a quantised cache, where widely read tiles are widened once, in scratch."""
+"""Hopper prefill over a quantised cache, where widely read tiles are widened once, in the pool."""
 
 import pytest
 
@@ -16,10 +16,10 @@ STEP = Case([(1, 200), (70, 420), (5, 300), (0, 0), (66, 150)], (64, 2), kv=E4M3
 
 @pytest.fixture
 def limit(monkeypatch):
-    """Sets SCRATCH_LIMIT for the launchers made from then on."""
+    """Sets SUMS_LIMIT for the launchers made from then on."""
 
     def set_limit(size):
-        monkeypatch.setattr(launch, "SCRATCH_LIMIT", size)
+        monkeypatch.setattr(launch, "SUMS_LIMIT", size)
         launch._cached_launcher.cache_clear()
 
     yield set_limit
@@ -27,9 +27,9 @@ def limit(monkeypatch):
 
 
 def widened(layer):
-    """How many tiles of each request the plan puts into scratch."""
-    requests = Schedule(layer.plan()).prefills
-    sizes = {each.index: each.widened_end - each.widened_begin for each in requests}
+    """How many tiles of each request the plan puts into the pool."""
+    jobs = Schedule(layer.plan()).prefills
+    sizes = {job.rows.first.request: job.widened.end - job.widened.begin for job in jobs}
     return {index: size for index, size in sizes.items() if size}
 
 
@@ -63,13 +63,13 @@ def test_any_room_gives_the_same_bits(tier, limit, monkeypatch, kv, invariant):
     assert widened(layer) == {}
     bare = layer.plan().launcher
     for room, tiles in [(3, {1: 3}), (5, {1: 4, 4: 1}), (9, {1: 4, 4: 2})]:
-        limit(bare.partial_bytes + room * 2 * bare.layer.prefill.widened_bytes)
+        limit(bare.sums_bytes + 1024 + room * 2 * bare.layer.prefill.widened_bytes)
         assert widened(layer) == tiles
         assert_same_bits(layer.run(tier)[0], expected)
 
 
 @pytest.mark.sm_count(132)
 @pytest.mark.parametrize("head_size", [64, 128, 256])
-def test_scratch_keeps_the_workspace_under_64_mib(tier, head_size):
+def test_the_pool_keeps_the_workspace_under_64_mib(tier, head_size):
     spec = STEP.but(head_size=head_size).spec
     assert 60 << 20 < workspace_bytes(spec, 4096, tier.place) < 64 << 20

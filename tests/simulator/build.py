@@ -39,7 +39,7 @@ rule link
 def _write_if_changed(name, text):
     path = WORKDIR / name
     if not path.exists() or path.read_text() != text:
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
 
 

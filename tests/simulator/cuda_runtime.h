@@ -15,6 +15,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __maxnreg__(...)
+#define __builtin_assume(...)
 #define CUDART_VERSION 0
 
 // clang-format off
@@ -54,6 +55,11 @@ template <class Value>
 Value __shfl_up_sync(unsigned mask, Value value, unsigned by) {
   return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % 32 < by ? 0 : by));
 }
+
+inline int __reduce_min_sync(unsigned, int value) { return sim::least_lane(value); }
+inline bool __syncthreads_or(bool value) { return sim::any_thread(value); }
+
+inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
 
 inline int atomicCAS(int* at, int expected, int value) {
   return std::exchange(*at, *at == expected ? value : *at);

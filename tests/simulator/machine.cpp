@@ -45,6 +45,7 @@ struct Block {
   std::vector<std::function<void()>> events;
   int running = 0, shared_bytes = 0;
   bool awaited = false;
+  int vote = -1;  // The last phase of barrier 0 in which a thread said yes.
 };
 
 Thread threads[kMaxThreads];
@@ -171,6 +172,12 @@ void vote(bool* const* lanes) {
   for (int i = 0; i < 32; ++i) *lanes[i] = any;
 }
 
+void find_least(int* const* lanes) {
+  int least = *lanes[0];
+  for (int i = 0; i < 32; ++i) least = std::min(least, *lanes[i]);
+  for (int i = 0; i < 32; ++i) *lanes[i] = least;
+}
+
 struct Arrival {
   NamedBarrier& barrier;
   unsigned count;
@@ -266,6 +273,20 @@ uint64_t shuffle(uint64_t value, int from) {
 bool any_lane(bool value) {
   meet<bool, vote>(value);
   return value;
+}
+
+int least_lane(int value) {
+  meet<int, find_least>(value);
+  return value;
+}
+
+bool any_thread(bool value) {
+  const int phase = block.barriers[0].phase;
+  if (value) block.vote = phase;
+  named_barrier(0, blockDim.x, true);
+  const bool any = block.vote == phase;
+  named_barrier(0, blockDim.x, true);
+  return any;
 }
 
 void named_barrier(int id, int count, bool wait) {

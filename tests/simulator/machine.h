@@ -70,6 +70,10 @@ void sync_warp();
 uint64_t shuffle(uint64_t value, int from);
 
 bool any_lane(bool value);
+int least_lane(int value);
+
+// With a barrier of the whole block.
+bool any_thread(bool value);
 
 void named_barrier(int id, int threads, bool wait);
 

@@ -3,9 +3,9 @@
 
 #include <type_traits>
 
-#include "common/types.cuh"
+#include "base/params.h"
+#include "base/types.cuh"
 #include "copies.h"
-#include "params.h"
 #include "tensor_cores.h"
 
 namespace quire::ptx {
@@ -16,7 +16,6 @@ sim::Values values() {
 }
 
 inline float flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
-inline unsigned opaque(unsigned x) { return x; }
 inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float log2(float x) { return log2f(flush(x)); }
 inline float reciprocal(float x) { return flush(1 / flush(x)); }
@@ -65,6 +64,8 @@ inline uint32_t widen_e4m3(uint16_t codes) {
   return pack<Fp16>(value(codes), value(codes >> 8));
 }
 
+constexpr int kPortableSharedBytes = 99 * 1024;
+
 template <class Storage>
 Storage& shared_memory() {
   sim::shared_offset(sim::shared_memory, sizeof(Storage), 1);
@@ -74,6 +75,7 @@ Storage& shared_memory() {
 inline uint32_t shared_address(const void* pointer) { return sim::shared_offset(pointer, 1, 1); }
 inline void release_successor() { sim::note_successor_released(); }
 inline void forget_stale_reads() {}
+inline int load_fresh(const int& from) { return from; }
 inline void await_predecessor() { sim::note_predecessor_awaited(); }
 inline void await_and_release() { await_predecessor(), release_successor(); }
 
@@ -85,6 +87,7 @@ void copy_async(void* to, const void* from, bool live) {
 }
 
 inline void prefetch_line(const void*) {}
+inline void prefetch_near(const void*) {}
 
 template <int kPending>
 void await_copies() {

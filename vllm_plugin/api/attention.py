@@ -2,43 +2,50 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..catalog.selection import MAX_DECODE_QUERIES
+from ..catalog.selection import LONG_QUERY
 from ..core import checks, scalars
 from ..core.call import Batch, Call
 from ..core.spec import FP8_DTYPES, MAX_LENGTH, MAX_REQUESTS, AttentionSpec
-from ..runtime import fallback, validation
+from ..runtime import fallback, schedule, validation
 from ..runtime.device import Device, device_at
-from ..runtime.launch import Launcher, launcher_for
+from ..runtime.launch import Launcher, Step, launcher_for
+from .workspace import History, history_of
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class Plan:
-    """How one step's work is dealt out. Opaque; use it on one stream at a time."""
+    """How one step's work is dealt out. Print it to see; use it on one stream at a time."""
 
     spec: AttentionSpec
     batch: Batch
     device: Device
     launcher: Launcher
-    schedule: Tensor | None = None  # Written by the plan kernel; None under the fallback.
-    partials: Tensor | None = None
-    params: Any = None  # Of the plan kernel.
+    step: Step | None = None  # None under the fallback.
+    sums: Tensor | None = None
+    history: History | None = None  # Of the caller's workspace.
 
     @property
     def launches(self) -> bool:
         return not self.launcher.gap and self.batch.size > 0
+
+    def __str__(self) -> str:
+        """This waits for the device."""
+        if self.launcher.gap:
+            return f"PyTorch serves every request: {self.launcher.gap}"
+        lines = schedule.describe(self.launcher, self.step) if self.step else ()
+        return "\n".join(lines) or "no request has a query"
 
 
 def workspace_bytes(spec: AttentionSpec, max_requests: int, device: torch.device) -> int:
     """The size of a workspace that fits any step of up to `max_requests` requests."""
     max_requests = scalars.count("max_requests", max_requests, MAX_REQUESTS)
     target = device_at(torch.empty(0, device=device).device)
-    launchers = (launcher_for(target, spec, n, 0) for n in range(1, MAX_DECODE_QUERIES + 2))
-    return max(each.partial_bytes + each.schedule_bytes(max_requests) for each in launchers)
+    launchers = (launcher_for(target, spec, n, 0) for n in range(1, LONG_QUERY + 1))
+    return max(each.workspace_bytes(max_requests) for each in launchers)
 
 
 def plan_attention(
@@ -48,13 +55,16 @@ def plan_attention(
     *,
     seqused_k: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    block_table: Tensor | None = None,
     num_splits: int = 0,
     sm_margin: int = 0,
     workspace: Tensor | None = None,
+    page_limit: Tensor | None = None,
 ) -> Plan:
     """Plan a step on the device, without waiting for it.
 
-    A CUDA graph that captured `run_attention` follows any later plan made in the same
+    Given the step's `block_table`, the plan reads the pages that requests begin with in common
+    only once. A CUDA graph that captured `run_attention` follows any later plan made in the same
     `workspace` (uint8, of `workspace_bytes`) with the same spec, `max_seqlen_q` and
     `sm_margin`, and no more requests.
     """
@@ -63,28 +73,33 @@ def plan_attention(
         max_seqlen_q=max_seqlen_q,
         seqused_k=seqused_k,
         cu_seqlens_k=cu_seqlens_k,
+        block_table=block_table,
+        page_limit=page_limit,
     )
     num_splits = scalars.count("num_splits", num_splits)
     plan = prepare(spec, batch, sm_margin)
     launcher = plan.launcher
     if not plan.launches:
         return plan
-    size = launcher.partial_bytes + launcher.schedule_bytes(batch.size)
+    size = launcher.workspace_bytes(batch.size)
     if workspace is None:
         workspace = torch.empty(size, dtype=torch.uint8, device=cu_seqlens_q.device)
     else:
         checks.check_workspace(workspace, size, cu_seqlens_q.device)
-    plan.partials, plan.schedule = workspace, workspace[launcher.partial_bytes :]
-    plan.params = launcher.describe_step(batch, num_splits, plan.schedule)
-    launcher.plan(plan.params)
+        plan.history = history_of(workspace)
+        plan.history.admit(batch)
+    # The header comes first, so that every launcher finds it. The lists grow with the batch.
+    lists_at = launcher.header_bytes + launcher.sums_bytes
+    plan.sums = workspace[launcher.header_bytes : lists_at]
+    plan.step = launcher.plan(batch, num_splits, workspace, lists_at)
     return plan
 
 
 def renew(plan: Plan) -> None:
-    """Plan again from the same tensors, which hold other lengths now and need no more checks."""
+    """Plan again from the same tensors, which hold other values now and need no more checks."""
     plan.device.raise_fault()
-    if plan.launches:
-        plan.launcher.plan(plan.params)
+    if plan.step:
+        plan.launcher.replan(plan.step)
 
 
 def prepare(spec: AttentionSpec, batch: Batch, sm_margin: int) -> Plan:
@@ -158,7 +173,8 @@ def run_attention(
     if not spec.format.quantised:
         call.k_descale = call.v_descale = None
 
-    if validation.wanted(validate, device):
+    validating = validation.wanted(validate, device)
+    if validating:
         _validate(plan, call)
         validation.check_scales(
             q_descale=call.q_descale, k_descale=call.k_descale, v_descale=call.v_descale
@@ -167,11 +183,16 @@ def run_attention(
         device.allow_fallback(plan.launcher.gap)
         fallback.attend(spec, batch, call, validation.read_requests(spec, batch, call))
     elif tokens and batch.size and k.shape[0] and (block_table is None or block_table.shape[1]):
-        assert plan.schedule is not None and plan.partials is not None
+        assert plan.step is not None and plan.sums is not None
         if params is None:
             checks.check_call_alignment(call)
             params = plan.launcher.describe(call, batch.size, layout, guard)
-        plan.launcher.run(params, call, plan.schedule, plan.partials)
+        if plan.history and not plan.step.shares and device.capturing():
+            plan.history.unshared_requests = max(plan.history.unshared_requests, batch.size)
+        plan.launcher.run(params, call, plan.step, plan.sums)
+        if validating:  # Only the kernels can tell that the plan is stale.
+            device.synchronize()
+            device.raise_fault()
     else:
         _attend_to_nothing(plan, call)
     return out, call.lse

@@ -23,6 +23,7 @@ def write_kv_cache(
     v_scale: Tensor | None = None,
     block_scales: tuple[Tensor, Tensor] | None = None,
     validate: bool | None = None,
+    page_limit: Tensor | None = None,
 ) -> None:
     """Store token i at slot `slot_mapping[i]`, which is page x block size + offset, or -1 to skip.
 
@@ -34,7 +35,9 @@ def write_kv_cache(
         from . import ops
 
         scales = (k_scale, v_scale, *(block_scales or (None, None)))
-        ops.write_kv_cache(key, value, key_cache, value_cache, slot_mapping, *scales, validate)
+        ops.write_kv_cache(
+            key, value, key_cache, value_cache, slot_mapping, *scales, validate, page_limit
+        )
         return
 
     write = Write(
@@ -46,6 +49,7 @@ def write_kv_cache(
         block_scales=block_scales,
         k_scale=k_scale,
         v_scale=v_scale,
+        page_limit=page_limit,
     )
     writer_for(write)(write, validate)
 

@@ -46,10 +46,13 @@ def get_scheduler_metadata(
     num_splits: int = 0,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    *,
+    block_table: Tensor | None = None,
 ) -> Tensor:
     """Plan a step once, for `flash_attn_varlen_func` to reuse in every layer.
 
     A call that the result does not fit plans for itself. Make it again whenever lengths change.
+    `block_table` is Quire's own argument: with it, shared prefixes are read once.
     """
     _refuse(
         cu_seqlens_k_new=cu_seqlens_k_new is not None,
@@ -92,6 +95,7 @@ def get_scheduler_metadata(
         max_seqlen_q=max_seqlen_q,
         seqused_k=cache_seqlens if paged else None,
         cu_seqlens_k=None if paged else _offsets(cache_seqlens),
+        block_table=block_table,
     )
     return varlen.schedule_step(spec, batch, num_splits, sm_margin)
 

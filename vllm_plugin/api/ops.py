@@ -101,6 +101,7 @@ def write_kv_cache(
     k_block_scales: Tensor | None,
     v_block_scales: Tensor | None,
     validate: bool | None,
+    page_limit: Tensor | None,
 ) -> None:
     write = Write(
         key=key,
@@ -111,5 +112,6 @@ def write_kv_cache(
         k_scale=k_scale,
         v_scale=v_scale,
         block_scales=_pair(k_block_scales, v_block_scales),
+        page_limit=page_limit,
     )
     writer_for(write)(write, validate)

@@ -27,11 +27,20 @@ def _identity(plan: Plan, num_splits: int) -> tuple[object, ...]:
     return plan.launcher.signature, batch.size, batch.max_seqlen_q, num_splits, addresses
 
 
+def _same_table(planned: Tensor | None, given: Tensor | None) -> bool:
+    """A schedule that was made from no table fits any."""
+    if planned is None or given is None:
+        return planned is None
+    return (planned.data_ptr(), planned.stride()) == (given.data_ptr(), given.stride())
+
+
 def _make_schedule(plan: Plan, num_splits: int) -> Tensor:
-    words = -(-plan.launcher.schedule_bytes(plan.batch.size) // 4)
+    launcher = plan.launcher
+    words = launcher.schedule_bytes(plan.batch.size) // 4
     schedule = torch.empty(words, dtype=torch.int32, device=plan.device.place)
     if plan.launches:
-        plan.launcher.plan(plan.launcher.describe_step(plan.batch, num_splits, schedule))
+        # A view, or the tensor that the step will ride on would keep itself alive.
+        plan.step = launcher.plan(plan.batch, num_splits, schedule.detach(), launcher.header_bytes)
     return schedule
 
 
@@ -52,15 +61,17 @@ def _plan(spec: AttentionSpec, batch: Batch, num_splits: int, metadata: Tensor |
     origin: _Origin | None = getattr(metadata, "quire_origin", None)
     plan = prepare(spec, batch, origin.sm_margin if origin else 0)
     if plan.launches:
-        fits = (
+        if (
             origin is not None
-            and origin.plan.launches
-            and batch.seqused_k is not None
+            and origin.plan.step is not None
             and _identity(origin.plan, origin.num_splits) == _identity(plan, num_splits)
-        )
-        plan.schedule = metadata if fits else _make_schedule(plan, num_splits)
-        size = plan.launcher.partial_bytes
-        plan.partials = torch.empty(size, dtype=torch.uint8, device=plan.device.place)
+            and _same_table(origin.plan.batch.block_table, batch.block_table)
+        ):
+            plan.step = origin.plan.step
+        else:
+            _make_schedule(plan, num_splits)
+        size = plan.launcher.sums_bytes
+        plan.sums = torch.empty(size, dtype=torch.uint8, device=plan.device.place)
     return plan
 
 
@@ -102,6 +113,7 @@ def attend(
         sinks=s_aux is not None,
         lse=return_softmax_lse,
     )
+    batch.block_table = block_table
     return run_attention(
         _plan(spec, batch, num_splits, scheduler_metadata),
         q,

@@ -8,7 +8,11 @@ from ..core.formats import FORMATS
 
 DEFAULT_DTYPES = "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,fp16:fp8_e4m3,fp16:fp8_e5m2"
 
-_NAMESPACES = {"hopper": "sm90", "portable": "sm80"}
+_HEADERS = {
+    ("Prefill", "hopper"): "prefill/hopper/kernel.cuh",
+    ("Prefill", "portable"): "prefill/portable.cuh",
+    ("Decode", "portable"): "decode/kernel.cuh",
+}
 _ENTRIES = [*QUERY_DTYPES, *(f"{q}:{kv}" for q in QUERY_DTYPES for kv in QUANTISED_FORMATS)]
 
 
@@ -54,16 +58,16 @@ def _effort(variant: Variant, tier: str) -> tuple[int, ...]:
 
 def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
     phase = "Prefill" if isinstance(variant, PrefillVariant) else "Decode"
-    namespace = _NAMESPACES[tier]
-    kernels = ",\n".join(f"    {namespace}::{phase}<Variant, {_types(each)}>" for each in dtypes)
+    kernels = ",\n".join(f"    {tier}::{phase}<Variant, {_types(each)}>" for each in dtypes)
     text = (
-        f'#include "{namespace}/{phase.lower()}.cuh"\n\n'
+        f'#include "{_HEADERS[phase, tier]}"\n'
+        '#include "host/registration.cuh"\n\n'
         "namespace quire {\n"
         f"using Variant = {phase}Variant<{str(variant).replace(',', ', ')}>;\n"
         f"static const Registration<\n{kernels}>\n    registration;\n"
         "}  // namespace quire\n"
     )
-    return Unit(f"{phase.lower()}_{namespace}_{_name(variant)}", text, tier, _effort(variant, tier))
+    return Unit(f"{phase.lower()}_{tier}_{_name(variant)}", text, tier, _effort(variant, tier))
 
 
 def translation_units(

@@ -7,13 +7,15 @@ from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
 from .variants import (
     HEAD_SIZES,
     PAGE_SIZES,
+    QGROUPS,
     DecodeVariant,
     PrefillVariant,
     Variant,
     qgroups_for,
 )
 
-MAX_DECODE_QUERIES = 16
+MAX_DECODE_QUERIES = 16  # No wider decode tile is chosen for longer queries.
+LONG_QUERY = max(QGROUPS) + 1  # No decode tile holds it, so all from here on select alike.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Selection:
     prefill: Kernel | None = None
     decode: Kernel | None = None
     gap: str = ""
+    groups: Kernel | None = None  # Without `prefill`: the one to launch only to share prefixes.
+
+
+def can_share(spec: AttentionSpec) -> bool:
+    """A window leaves little in common, and under batch invariance batch mates must not matter."""
+    return spec.block_size is not None and spec.reach[0] == MAX_LENGTH and not spec.batch_invariant
 
 
 def needed_prefill(spec: AttentionSpec) -> PrefillVariant:
@@ -101,6 +109,12 @@ def _pick_decode(kernels: Sequence[Kernel], spec: AttentionSpec, queries: int) -
     return covering[min(nearest, key=lambda v: (v.qgroup != qgroup, -v.pagesize, v))]
 
 
+def _is_wide(spec: AttentionSpec, max_seqlen_q: int) -> bool:
+    """Past 16 rows, Hopper's prefill tile streams keys faster than decode, and reads them once."""
+    queries = max_seqlen_q if max_seqlen_q <= MAX_DECODE_QUERIES else 1
+    return spec.group * queries > 16
+
+
 def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) -> Selection:
     """Decode takes the requests that fit its tile, and prefill all others."""
     if spec.dtype.itemsize != 2:
@@ -109,20 +123,22 @@ def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) ->
     typed = [kernel for kernel in kernels if kernel.dtypes == dtypes]
     also = "" if typed else f", add {dtypes} to QUIRE_DTYPES"
 
-    decode = None
+    prefill, decode = _pick_prefill(typed, spec), None
     # A token's bits must not depend on whether it comes as a decode or within a prompt.
     if spec.block_size is not None and not spec.batch_invariant:
         decode = _pick_decode(typed, spec, max_seqlen_q)
         if decode is not None:
             assert isinstance(decode.variant, DecodeVariant)
+            if prefill and prefill.tier == "hopper" and _is_wide(spec, max_seqlen_q):
+                return Selection(prefill)
             if max_seqlen_q <= max(1, decode.variant.qgroup // spec.group):
-                return Selection(decode=decode)
+                return Selection(decode=decode, groups=prefill if can_share(spec) else None)
         elif max_seqlen_q <= 1:
             return Selection(
                 gap=f"no compiled decode kernel covers the call: add the line "
                 f"{needed_decode(spec)} to VLLM_PAGED_DECODE_CONFIG's file{also} and rebuild"
             )
-    if prefill := _pick_prefill(typed, spec):
+    if prefill:
         return Selection(prefill, decode)
     return Selection(
         gap=f"no compiled prefill kernel covers the call: add the line "

@@ -17,6 +17,21 @@ def _forms(tensors: Iterable[object]) -> list[object]:
     ]
 
 
+class _BlockScaled:
+    """The compiled module asks for each tensor by a name of its own."""
+
+    __slots__ = ()
+    block_scales: tuple[Tensor, Tensor] | None
+
+    @property
+    def k_scales(self) -> Tensor | None:
+        return self.block_scales[0] if self.block_scales else None
+
+    @property
+    def v_scales(self) -> Tensor | None:
+        return self.block_scales[1] if self.block_scales else None
+
+
 @dataclass(slots=True, kw_only=True)
 class Batch:
     """The lengths of a step. Exactly one of `seqused_k` and `cu_seqlens_k` is set."""
@@ -25,6 +40,8 @@ class Batch:
     max_seqlen_q: int
     seqused_k: Tensor | None
     cu_seqlens_k: Tensor | None
+    block_table: Tensor | None = None  # To look for shared prefixes in.
+    page_limit: Tensor | None = None  # One int32: only so many pages of the cache may be touched.
 
     @property
     def size(self) -> int:
@@ -32,7 +49,7 @@ class Batch:
 
 
 @dataclass(slots=True, kw_only=True)
-class Call:
+class Call(_BlockScaled):
     """The tensors of one layer.
 
     Descales are float32 and broadcast to (requests, KV heads), slopes to (requests, heads).
@@ -54,21 +71,18 @@ class Call:
     k_descale: Tensor | None
     v_descale: Tensor | None
 
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        """In the order of `attend_at` in csrc/bindings.cpp."""
-        return (
-            *(self.q, self.out, self.k, self.v, *(self.block_scales or (None, None))),
+    def layout(self) -> list[object]:
+        """All that is checked of a call. The layers of a step differ only in their addresses."""
+        tensors = (
+            *(self.q, self.out, self.k, self.v, *(self.block_scales or ())),
             *(self.block_table, self.lse, self.sinks, self.alibi_slopes),
             *(self.q_descale, self.k_descale, self.v_descale),
         )
-
-    def layout(self) -> list[object]:
-        """All that is checked of a call. The layers of a step differ only in their addresses."""
-        return [self.softmax_scale, self.softcap, *_forms(self.tensors())]
+        return [self.softmax_scale, self.softcap, *_forms(tensors)]
 
 
 @dataclass(slots=True, kw_only=True)
-class Write:
+class Write(_BlockScaled):
     """The tensors of one cache write. Scales broadcast to (KV heads,), as descales do."""
 
     key: Tensor  # (tokens, KV heads, head size); tokens past slot_mapping's end are padding
@@ -79,22 +93,10 @@ class Write:
     block_scales: tuple[Tensor, Tensor] | None
     k_scale: Tensor | None
     v_scale: Tensor | None
-
-    def tensors(self) -> dict[str, Tensor | None]:
-        """By their names in WriteParams and its Cache."""
-        k_scales, v_scales = self.block_scales or (None, None)
-        return {
-            "key": self.key,
-            "value": self.value,
-            "k": self.key_cache,
-            "v": self.value_cache,
-            "k_scales": k_scales,
-            "v_scales": v_scales,
-            "slots": self.slot_mapping,
-            "k_scale": self.k_scale,
-            "v_scale": self.v_scale,
-        }
+    page_limit: Tensor | None = None  # as Batch.page_limit
 
     def layout(self) -> list[object]:
         """All that is checked of a write."""
-        return _forms(self.tensors().values())
+        tensors = self.key, self.value, self.key_cache, self.value_cache, self.slot_mapping
+        others = self.k_scale, self.v_scale, self.page_limit, *(self.block_scales or ())
+        return _forms((*tensors, *others))

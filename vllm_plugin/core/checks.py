@@ -185,6 +185,22 @@ def check_batch(spec: AttentionSpec, batch: Batch) -> None:
         if batch.seqused_k is None or batch.cu_seqlens_k is not None:
             raise ValueError("paged keys need seqused_k, and no cu_seqlens_k")
         check_tensor("seqused_k", batch.seqused_k, (size,), torch.int32, place)
+    if batch.block_table is not None:
+        if spec.block_size is None:
+            raise ValueError("block_table is given, but block_size is None")
+        _check_table(batch.block_table, size, place)
+    _check_page_limit(batch.page_limit, place)
+
+
+def _check_table(table: Tensor, requests: int, place: torch.device) -> None:
+    check_rank("block_table", table, "requests", "pages per request")
+    rows, columns = table.shape
+    check_tensor("block_table", table, (max(rows, requests), columns), torch.int32, place)
+
+
+def _check_page_limit(limit: Tensor | None, place: torch.device) -> None:
+    if limit is not None:
+        check_shape("page_limit", limit, (1,), torch.int32, place)
 
 
 def check_workspace(workspace: Tensor, size: int, place: torch.device) -> None:
@@ -217,9 +233,7 @@ def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
     if call.k.shape[0] >= 1 << 31:
         raise ValueError(f"k has {call.k.shape[0]} rows; int32 indices reach fewer than 2^31")
     if table is not None:
-        check_rank("block_table", table, "requests", "pages per request")
-        rows, columns = table.shape
-        check_tensor("block_table", table, (max(rows, requests), columns), torch.int32, place)
+        _check_table(table, requests, place)
 
     if not 0 < call.softmax_scale < math.inf:
         raise ValueError(f"softmax_scale is {call.softmax_scale}; it must be finite and above 0")
@@ -297,6 +311,7 @@ def check_write(write: Write) -> AttentionSpec:
     check_tensor("slot_mapping", write.slot_mapping, (slots,), torch.int64, place)
     check_factor("k_scale", write.k_scale, (heads,), place)
     check_factor("v_scale", write.v_scale, (heads,), place)
+    _check_page_limit(write.page_limit, place)
     return spec
 
 

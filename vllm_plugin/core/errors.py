@@ -1,6 +1,6 @@
 """The errors that a caller may want to catch."""
 
-# In the order of FaultKind in csrc/params.h. Only validation finds the last.
+# By the names in csrc/base/fault.h. Only validation finds the last.
 FAULT_MESSAGES = {
     "block_id": "block_table[{request}, {position}] is {value}, which is no page of the cache",
     "kv_length": "request {request} has {value} keys, which is negative or more than it has "
@@ -11,7 +11,8 @@ FAULT_MESSAGES = {
     "within k (request {request})",
     "query_length": "request {request} has {value} queries, more than max_seqlen_q",
     "slot": "slot_mapping[{position}] is {value}, which is neither a slot of the cache nor -1",
-    "plan": "the plan or scheduler_metadata was made for another kind of call",
+    "plan": "the plan or scheduler_metadata was made for another kind of call, or for other "
+    "lengths or pages (request {request})",
     "block_scale": "key {position} of request {request} has the block scale byte {value:#04x}, "
     "which is signed or NaN",
 }

@@ -5,11 +5,13 @@ import os
 TIERS = ("hopper", "portable", "torch")
 
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True}
-_SWITCH |= {"": False, "0": False, "false": False, "no": False, "off": False}
+_SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
 
-def switch(name: str) -> bool:
+def switch(name: str, default: bool = False) -> bool:
     text = os.environ.get(name, "")
+    if not text.strip():
+        return default
     try:
         return _SWITCH[text.strip().lower()]
     except KeyError:

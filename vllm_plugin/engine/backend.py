@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec as PageSpec
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
+from ..core.formats import NVFP4
 from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES
 from . import NAME, check_vllm
 from .impl import CACHE_DTYPES, QuireImpl
@@ -60,7 +61,9 @@ class QuireBackend(AttentionBackend):
                 f"{spec.head_size} and {spec.head_size_v}: use --kv-cache-dtype fp8 or auto"
             )
         return replace(
-            spec, num_head_slots=2 * spec.num_kv_heads, state_content_bytes=spec.head_size // 16 * 9
+            spec,
+            num_head_slots=2 * spec.num_kv_heads,
+            state_content_bytes=NVFP4.row_bytes(spec.head_size),
         )
 
     @classmethod

@@ -13,7 +13,8 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, Attentio
 
 from ..api.attention import Plan, run_attention, workspace_bytes
 from ..api.cache import nvfp4_views, write_kv_cache
-from ..core.spec import QUANTISED_DTYPES, AttentionSpec
+from ..core.formats import NVFP4
+from ..core.spec import AttentionSpec, dtype_of, format_of
 from ..runtime.device import Device
 
 CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
@@ -22,7 +23,7 @@ CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
-    "nvfp4": torch.uint8,
+    "nvfp4": dtype_of(NVFP4),
 }
 
 _Views = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]  # Keys, values and block scales.
@@ -69,7 +70,8 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
         self.kv_cache_dtype = kv_cache_dtype
         as_given = kv_cache_dtype == "auto" or not self.paged
         self.kv_dtype = self.dtype if as_given else CACHE_DTYPES[kv_cache_dtype]
-        self.quantised = self.kv_dtype in QUANTISED_DTYPES
+        self.format = format_of(self.kv_dtype)
+        self.quantised = self.format.quantised
         self.config = get_current_vllm_config()
         # vLLM resets the attribute of this name when it frees a cache.
         self._kv_view_cache: tuple[Tensor, _Views] | None = None
@@ -160,6 +162,7 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
             k_scale=layer._k_scale if self.quantised else None,
             v_scale=layer._v_scale if self.quantised else None,
             block_scales=block_scales,
+            page_limit=self.page_limit,
         )
 
     def _views(self, kv_cache: Tensor) -> _Views:
@@ -170,7 +173,7 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
 
     def _split(self, kv_cache: Tensor) -> _Views:
         """vLLM's cache is (pages, KV heads, block size, K then V)."""
-        if self.kv_dtype == torch.uint8:
+        if self.format is NVFP4:
             return nvfp4_views(kv_cache)
         if self.quantised:
             kv_cache = kv_cache.view(self.kv_dtype)  # vLLM holds FP8 as bytes.

@@ -19,6 +19,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from ..api.attention import Plan, plan_attention, renew
+from ..core.formats import NVFP4
 from ..core.spec import AttentionSpec
 from ..runtime.device import device_at
 from . import coverage
@@ -57,7 +58,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         self.kinds: dict[str, _Kind] = {}
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
-            if impl.kv_dtype == torch.uint8:
+            if impl.format is NVFP4:
                 _check_nvfp4_layout(vllm_config)
             specs = {
                 causal: impl.spec(layer.head_size_v, kv_cache_spec.block_size, causal)
@@ -136,7 +137,9 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
             bound,
             seqused_k=lengths if paged else None,
             cu_seqlens_k=None if paged else offsets,
+            block_table=step.block_table_tensor if paged else None,
             workspace=kind.workspace if fits else None,
+            page_limit=kind.impl.page_limit,
         )
 
 

@@ -1,9 +1,9 @@
 """Loaded models that Quire would answer wrongly, and so refuses at start-up."""
 
-import torch
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
+from ..core.formats import NVFP4
 from .coverage import attention_layers
 from .impl import quire_layers
 
@@ -23,7 +23,7 @@ def check_scales(config: VllmConfig) -> None:
 def check_nvfp4_is_private(config: VllmConfig) -> None:
     """On these GPUs vLLM's other backends swizzle V's block scales, and a page does not say so."""
     ours = quire_layers(config)
-    nvfp4 = {name for name, layer in ours.items() if layer.impl.kv_dtype == torch.uint8}
+    nvfp4 = {name for name, layer in ours.items() if layer.impl.format is NVFP4}
     if not nvfp4 or not current_platform.is_device_capability_family(100):
         return
     users = [

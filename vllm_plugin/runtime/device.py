@@ -12,7 +12,7 @@ import torch
 from ..catalog.selection import Kernel, Selection, select
 from ..catalog.variants import DecodeVariant, PrefillVariant
 from ..core import settings
-from ..core.errors import FAULT_MESSAGES, FallbackError, IndexFault
+from ..core.errors import FallbackError, IndexFault
 from ..core.spec import AttentionSpec
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def compiled_kernels(module: Any) -> list[Kernel]:
     for index, (phase, tier, fields, dtypes) in enumerate(module.kernels()):
         variant = (
             PrefillVariant(fields[0], *map(bool, fields[1:]))
-            if phase == "prefill"
+            if phase == module.Phase.prefill
             else DecodeVariant(fields[0], fields[1], fields[2], *map(bool, fields[3:]))
         )
         kernels.append(Kernel(index, tier, variant, dtypes))
@@ -58,14 +58,17 @@ class Device:
     def capturing(self) -> bool:
         return self.place.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
+    def synchronize(self) -> None:
+        if self.place.type == "cuda":
+            torch.cuda.current_stream(self.place).synchronize()
+
     def select(self, spec: AttentionSpec, max_seqlen_q: int) -> Selection:
         return Selection(gap=self.gap) if self.gap else select(self.kernels, spec, max_seqlen_q)
 
     def raise_fault(self) -> None:
         """Raise the first fault that kernels have recorded since the last one. Never waits."""
         if self.module is not None and (fault := self.module.take_fault(self.index)):
-            kind, *where = fault
-            error = IndexFault(list(FAULT_MESSAGES)[kind], *where)
+            error = IndexFault(*fault)
             error.add_note("An earlier call met this on the GPU, and left that entry out.")
             raise error
 

@@ -13,7 +13,7 @@ from ..core import codecs
 from ..core.call import Batch, Call, Write
 from ..core.formats import Format
 from ..core.spec import AttentionSpec, format_of
-from .validation import Request
+from .validation import Request, usable_slots
 
 _SCORES_AT_ONCE = 1 << 22
 _FLOAT32 = torch.finfo(torch.float32)
@@ -104,9 +104,8 @@ def write(write: Write) -> None:
 
 
 def _write(format: Format, write: Write) -> None:
-    pages, block_size = write.key_cache.shape[:2]
-    slots = write.slot_mapping
-    tokens = ((slots >= 0) & (slots < pages * block_size)).nonzero()[:, 0]
+    slots, block_size = write.slot_mapping, write.key_cache.shape[1]
+    tokens = ((slots >= 0) & (slots < usable_slots(write))).nonzero()[:, 0]
     where = (slots[tokens] // block_size, slots[tokens] % block_size)
     sides = (
         (write.key, write.key_cache, write.k_scale),

@@ -82,17 +82,26 @@ def read_requests(spec: AttentionSpec, batch: Batch, call: Call) -> list[Request
         pages = None if table is None else table[index]
         requests.append(Request(index, slice(rows.start, rows.stop), live, pages, stored.start))
     if table is not None and requests:
-        _check_block_ids(requests, table, *call.k.shape[:2])
+        _check_block_ids(requests, table, usable_pages(call.k, batch.page_limit), call.k.shape[1])
     return requests
 
 
+def usable_pages(cache: Tensor, limit: Tensor | None) -> int:
+    return len(cache) if limit is None else min(len(cache), int(limit))
+
+
+def usable_slots(write: Write) -> int:
+    return usable_pages(write.key_cache, write.page_limit) * write.key_cache.shape[1]
+
+
 def _read_ranges(kind: str, tensor: Tensor) -> list[range]:
-    """Blames the same offset as Offsets in csrc/common/batch.cuh."""
+    """Blames the same offset as Offsets in csrc/schedule/batch.cuh."""
     offsets: list[int] = tensor.tolist()
     for position, offset in enumerate(offsets):
-        allowed = range(offsets[position - 1], MAX_LENGTH + 1) if position else range(1)
+        reached = offsets[position - 1] if position else 0
         later = offsets[position + 1 : position + 3]
-        if offset not in allowed or (position and len(later) == 2 and offset > max(later)):
+        spike = len(later) == 2 and offset > max(later) and later[0] >= max(reached, 1)
+        if spike or not reached <= offset <= (MAX_LENGTH if position else 0):
             raise IndexFault(kind, max(0, position - 1), position, offset)
     return [range(*pair) for pair in pairwise(offsets)]
 
@@ -130,8 +139,8 @@ def check_block_scales(requests: list[Request], call: Call) -> None:
 
 
 def check_slots(write: Write) -> None:
-    slots, (pages, block_size) = write.slot_mapping, write.key_cache.shape[:2]
-    if found := _first((slots < -1) | (slots >= pages * block_size)):
+    slots = write.slot_mapping
+    if found := _first((slots < -1) | (slots >= usable_slots(write))):
         raise IndexFault("slot", -1, found[0], int(slots[found]))
 
 

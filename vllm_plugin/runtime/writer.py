@@ -1,14 +1,12 @@
 """The cache writer's host side. Layers write alike, so a layout is checked and described once."""
 
-from threading import Lock
-from typing import Any
+from operator import attrgetter
 
 from ..core import checks
 from ..core.call import Write
 from ..core.spec import format_of
-from . import fallback, validation
+from . import fallback, params, validation
 from .device import Device, device_at
-from .launch import factor_strides, view_strides
 
 _MAX_LAYOUTS = 256
 
@@ -28,28 +26,8 @@ class Writer:
         self._launches = not self._gap and self._has_tokens and write.key_cache.shape[0] > 0
         if self._launches:
             checks.check_write_alignment(write)
-            self._describe(write)
-
-    def _describe(self, write: Write) -> None:
-        module = self._device.module
-        self._lock = Lock()  # Calls share the parameters.
-        self._params = params = module.WriteParams()
-        params.tokens = write.slot_mapping.shape[0]
-        _, params.kv_heads, params.head_size = write.key.shape
-        params.head_size_v = write.value.shape[2]
-        cache = params.cache
-        cache.pages, cache.page_size = write.key_cache.shape[:2]
-
-        view, factors = (module.View, view_strides), (module.Factors, factor_strides)
-        fields: dict[str, tuple[Any, Any, Any]] = {"key": (params, *view), "value": (params, *view)}
-        fields |= dict.fromkeys(("k", "v", "k_scales", "v_scales"), (cache, *view))
-        if self._format.quantised:
-            fields |= dict.fromkeys(("k_scale", "v_scale"), (params, *factors))
-        self._fields = [
-            (name, owner, kind, strides(tensor))
-            for name, (owner, kind, strides) in fields.items()
-            if (tensor := write.tensors()[name]) is not None
-        ]
+            self._params = params.write(device.module, write)
+            self._tensors = attrgetter(*device.module.WRITE_TENSORS)
 
     def __call__(self, write: Write, validate: bool | None) -> None:
         device = self._device
@@ -69,12 +47,8 @@ class Writer:
 
     def _launch(self, write: Write) -> None:
         device = self._device
-        tensors: dict[str, Any] = write.tensors()
-        with self._lock:
-            for name, owner, kind, strides in self._fields:
-                setattr(owner, name, kind(tensors[name].data_ptr(), *strides))
-            self._params.slots = write.slot_mapping.data_ptr()
-            device.module.write(self._params, *self._dtypes, device.index, device.stream())
+        addresses = params.addresses(self._tensors(write))
+        device.module.write(self._params, addresses, *self._dtypes, device.index, device.stream())
 
 
 _writers: dict[object, Writer] = {}

@@ -93,7 +93,7 @@ class Case:
 
     def _cache(self, pages: int) -> Cache:
         spec = self.spec
-        if spec.kv_dtype == torch.uint8:
+        if spec.format is NVFP4:
             return self._nvfp4_cache(pages)
         rows = self._page_rows(spec.num_kv_heads)
         packed = self.random(pages, *rows, spec.head_size + spec.head_size_v).to(spec.kv_dtype)

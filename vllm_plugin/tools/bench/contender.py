@@ -64,6 +64,7 @@ class Quire(Contender):
             case.cu_seqlens_q,
             case.max_seqlen_q,
             seqused_k=case.seqused_k,
+            block_table=case.block_table,
             workspace=self.workspace,
         )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...core.formats import NVFP4
-from ...core.spec import AttentionSpec
+from ...core.spec import AttentionSpec, dtype_of
 from .lengths import K, chat_lengths
 from .names import HEAD512
 
@@ -47,10 +47,7 @@ class Workload:
         spec = self.spec
         seen = sum(keys - self.first_key(keys - queries) for queries, keys in self.requests)
         seen -= sum(tokens * (len(self.requests) - copies) for tokens, copies in self.prefixes)
-        values = seen * spec.num_kv_heads * (spec.head_size + spec.head_size_v)
-        if spec.kv_dtype == torch.uint8:
-            return NVFP4.row_bytes(values)
-        return values * spec.kv_dtype.itemsize
+        return seen * spec.num_kv_heads * spec.format.row_bytes(spec.head_size + spec.head_size_v)
 
     @property
     def moved_bytes(self) -> int:
@@ -94,7 +91,7 @@ def fp8(spec: AttentionSpec) -> AttentionSpec:
 
 
 def nvfp4(spec: AttentionSpec) -> AttentionSpec:
-    return replace(spec, kv_dtype=torch.uint8)
+    return replace(spec, kv_dtype=dtype_of(NVFP4))
 
 
 def decodes(count: int, keys: int, queries: int = 1) -> Requests:

@@ -1,0 +1,162 @@
+// The formats of a KV cache, and how a 32-bit word of each becomes pairs of 16-bit values.
+//
+// A word holds kPairs pairs. `spread(word, j)` takes value j of each 16-bit half, which is what
+// ldmatrix calls for; `in_order(word, j)` takes values 2j and 2j + 1. Both are exact, but for a
+// power of two, kGain, that the caller folds into the tensor's scale.
+//
+// A narrow float whose bits are moved to the bottom of a wider exponent field is that float over
+// a power of two, subnormals included. So one multiplication converts, on any architecture.
+#pragma once
+
+#include <type_traits>
+
+#include "base/math.cuh"
+#include "base/types.cuh"
+#include "ptx/arithmetic.cuh"
+
+namespace quire {
+
+template <class T>
+QUIRE_DEVICE uint32_t times_power_of_two(uint32_t pair, int exponent) {
+  return ptx::multiply<T>(pair, uint32_t((T::kBias + exponent) << T::kMantissa) * 0x10001u);
+}
+
+// A float of 8 bits or fewer. Codes here have no sign, and no infinity or NaN.
+template <int Exponent, int Mantissa, int MaxCode>
+struct Minifloat {
+  static constexpr int kMantissa = Mantissa, kMaxCode = MaxCode;
+  static constexpr int kBias = (1 << (Exponent - 1)) - 1;
+  static constexpr int kSignBit = Exponent + Mantissa;
+
+  static QUIRE_DEVICE float decode(uint32_t code) {
+    return __uint_as_float(code << kDropped) * __uint_as_float((254u - kBias) << 23);
+  }
+
+  // The nearest value that has a code, ties to even. It saturates.
+  static QUIRE_DEVICE float round(float magnitude) {
+    magnitude = fminf(magnitude, decode(kMaxCode));
+    const float binade = __uint_as_float(__float_as_uint(magnitude) & 0x7F800000);
+    // A sum with this has no room for the dropped bits.
+    const float large = fmaxf(binade, decode(1 << Mantissa)) * (1 << kDropped);
+    return magnitude + large - large;
+  }
+
+  static QUIRE_DEVICE uint32_t encode(float magnitude) {
+    return __float_as_uint(round(magnitude) * __uint_as_float(kBias << 23)) >> kDropped;
+  }
+
+  static QUIRE_DEVICE uint32_t sign(float value) {
+    return __float_as_uint(value) >> 31 << kSignBit;
+  }
+
+ private:
+  static constexpr int kDropped = 23 - Mantissa;
+};
+
+// The cache has the type of the queries.
+struct Native {
+  static constexpr const char* kName = nullptr;
+  static constexpr int kPairs = 1;
+  static constexpr bool kBlockScaled = false;
+  template <class T>
+  static constexpr float kGain = 1;
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t spread(uint32_t word, int) {
+    return word;
+  }
+};
+
+template <class Float>
+struct Fp8 {
+  using Code = Float;
+  static constexpr int kPairs = 2;
+  static constexpr bool kBlockScaled = false;
+  template <class T>
+  static constexpr float kGain = 1;
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t spread(uint32_t word, int j) {
+    return widen<T>(word, j, j + 2);
+  }
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t in_order(uint32_t word, int j) {
+    if constexpr (std::is_same_v<T, Fp16> && Code::kBias == Fp16::kBias) {
+      return ptx::permute(word, 0, j ? 0x3424 : 0x1404);
+    } else if constexpr (std::is_same_v<T, Fp16> && ptx::kHasFp8) {
+      return ptx::widen_e4m3(word >> 16 * j);
+    } else {
+      return widen<T>(word, 2 * j, 2 * j + 1);
+    }
+  }
+
+ private:
+  template <class T>
+  static QUIRE_DEVICE uint32_t widen(uint32_t word, int low, int high) {
+    constexpr int kShift = T::kMantissa - Code::kMantissa;
+    // Bit 3 of a selector fills a byte with a sign, which the shift then leaves in bit 15.
+    const uint32_t extended = ptx::permute(word, 0, 0x8080 + low * 0x11 + high * 0x1100);
+    const uint32_t bits = extended << kShift & (0x8000u | 0x7F << kShift) * 0x10001u;
+    return times_power_of_two<T>(bits, T::kBias - Code::kBias);
+  }
+};
+
+struct E4m3 : Fp8<Minifloat<4, 3, 0x7E>> {
+  static constexpr const char* kName = "fp8_e4m3";
+};
+
+struct E5m2 : Fp8<Minifloat<5, 2, 0x7B>> {
+  static constexpr const char* kName = "fp8_e5m2";
+};
+
+// E2M1 values, low nibble first. Each 16 share a scale, which is E4M3 with bit 7 ignored.
+struct Nvfp4 {
+  using Code = Minifloat<2, 1, 7>;
+  using Scale = E4m3::Code;
+  static constexpr const char* kName = "nvfp4";
+  static constexpr int kPairs = 4;
+  static constexpr bool kBlockScaled = true;
+
+  // Scales carry the power of two that converts the values, or as much of it as T has room for.
+  template <class T>
+  static constexpr int kScaleExponent = std::is_same_v<T, Bf16> ? 118 : 7;
+  template <class T>
+  static constexpr float kGain = 1 << (T::kBias - Code::kBias - kScaleExponent<T>);
+
+  // Byte `byte` of each of two words of scales, as the pair to multiply values by.
+  template <class T>
+  static QUIRE_DEVICE uint32_t scales(uint32_t low, uint32_t high, int byte) {
+    const uint32_t codes = ptx::permute(low, high, 0x4400 + byte * 0x1111) & 0x007F007F;
+    const uint32_t bits = codes << (T::kMantissa - Scale::kMantissa);
+    return times_power_of_two<T>(times_power_of_two<T>(bits, T::kBias - Scale::kBias),
+                                 kScaleExponent<T>);
+  }
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t spread(uint32_t word, int j) {
+    constexpr int kShift = T::kMantissa - Code::kMantissa;
+    const int at = j % 2 * 4;
+    const uint32_t nibbles = word >> (j / 2 * 8) & 0x000F000Fu << at;
+    const uint32_t magnitudes = nibbles << (kShift - at), signs = nibbles << (12 - at);
+    // Where the two copies cannot overlap, their sum is a single multiplication.
+    const uint32_t both = kShift <= 8 ? magnitudes + signs : magnitudes | signs;
+    return both & (0x8000u | 7 << kShift) * 0x10001u;
+  }
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t in_order(uint32_t word, int j) {
+    return ptx::permute(spread<T>(word, j % 2 * 2), spread<T>(word, j % 2 * 2 + 1),
+                        j < 2 ? 0x5410 : 0x7632);
+  }
+};
+
+template <class Format>
+constexpr bool kQuantised = !std::is_same_v<Format, Native>;
+
+template <class Format>
+QUIRE_ANYWHERE constexpr int stored_bytes(int values) {
+  return values * 2 / Format::kPairs;
+}
+
+}  // namespace quire

@@ -1,0 +1,83 @@
+// Brings a K or V tile of any format into shared memory as 16-bit values, with cp.async.
+// Several warps take its strips in turn.
+#pragma once
+
+#include "cache/strip.cuh"
+
+namespace quire {
+
+// The pages of one warp's strips of a tile.
+template <bool kPaged, int kKeys, int kWarps>
+struct StripPages {
+  static constexpr int kTurns = ceil_div(kKeys / kStripKeys, kWarps);
+
+  PageLookup<kPaged> pages[kTurns];
+  int first_key;
+
+  QUIRE_DEVICE StripPages(const AttentionParams& params, const Piece& piece, int tile, int warp)
+      : first_key(tile * kKeys) {
+    each_strip(warp, [&](int turn, int strip) {
+      const int keys = tile < piece.tiles.end ? kStripKeys : 0;
+      pages[turn] = PageLookup<kPaged>(params, piece, first_key + strip * kStripKeys, keys);
+    });
+  }
+
+  template <class Visit>
+  static QUIRE_DEVICE void each_strip(int warp, Visit visit) {
+    QUIRE_UNROLL
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int strip = turn * kWarps + warp;
+      if (kKeys % (kStripKeys * kWarps) == 0 || strip < kKeys / kStripKeys) visit(turn, strip);
+    }
+  }
+};
+
+// A prefill block sums at most this many value columns; longer rows are cut into parts.
+constexpr int kMaxColumns = 256;
+
+enum class Operand { kKeys, kValues };
+
+// Quantised strips wait here between `fetch` and `land`. Native ones go straight to the tile.
+template <class T, class Format, bool kPaged, int kKeys, int kDepth, int kWarps, Operand kOperand>
+struct TileCopy {
+  static constexpr int kColumns = kOperand == Operand::kKeys ? kDepth : least(kDepth, kMaxColumns);
+  using Pages = StripPages<kPaged, kKeys, kWarps>;
+  using Target = Tile<kKeys, kColumns>;
+  static constexpr int kStrips = kKeys / kStripKeys;
+
+  std::conditional_t<kQuantised<Format>, Strip<Format, kColumns>, char> staged[kStrips];
+
+  // `tile` is used only if the format is native.
+  QUIRE_DEVICE void fetch(const AttentionParams& params, const Piece& piece, const Pages& pages,
+                          int warp, Target* tile = nullptr) {
+    const int length = live_length(piece);
+    Pages::each_strip(warp, [&](int turn, int strip) {
+      const int first_row = strip * kStripKeys;
+      const StripSources<Format> both(params, piece, pages.pages[turn], pages.first_key + first_row,
+                                      length);
+      both.template read<kStripKeys, kDepth>([&](const auto& k, const auto& v) {
+        const auto& source = kOperand == Operand::kKeys ? k : v;
+        if constexpr (kQuantised<Format>) {
+          staged[strip].fetch(source, fresh_lane_id());
+        } else {
+          copy_strip<Format, kColumns>(source, lane_id(), [&](int row, int chunk) {
+            return tile->chunk(first_row + row, chunk);
+          });
+        }
+      });
+    });
+  }
+
+  // Completes the warp's strips of the tile. Every lane has waited for its copies.
+  QUIRE_DEVICE void land(Target& tile, int warp) {
+    if constexpr (kQuantised<Format>) {
+      __syncwarp();
+      Pages::each_strip(warp, [&](int, int strip) {
+        staged[strip].template expand<T>(tile, strip * kStripKeys);
+      });
+      __syncwarp();
+    }
+  }
+};
+
+}  // namespace quire

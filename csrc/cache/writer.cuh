@@ -1,0 +1,138 @@
+// The cache writer. Its bytes are those of vllm_plugin/core/codecs.py, so nothing here may be fused
+// or approximated where that could change one.
+#pragma once
+
+#include "base/report.cuh"
+#include "cache/formats.cuh"
+#include "ptx/block.cuh"
+
+namespace quire::writer {
+
+constexpr int kMaxThreads = 512;
+
+// The values of one thread: 16 bytes of input, or the group of a block scale.
+template <class Format>
+constexpr int kValues = Format::kBlockScaled ? 16 : 8;
+
+// Divides by the tensor's scale. NaN becomes zero, where it cannot spread to other tokens.
+template <class T, int kCount>
+QUIRE_DEVICE void load_scaled(float (&values)[kCount], const uint4* from, float scale) {
+  QUIRE_UNROLL
+  for (int chunk = 0; chunk < kCount / 8; ++chunk) {
+    const uint4 loaded = from[chunk];
+    const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    QUIRE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const float value = ptx::to_float<T>(words[i / 2] >> i % 2 * 16) / scale;
+      values[8 * chunk + i] = value == value ? value : 0;
+    }
+  }
+}
+
+template <class Code>
+QUIRE_DEVICE uint64_t encode_fp8(const float (&values)[8]) {
+  uint64_t codes = 0;
+  QUIRE_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    codes |= uint64_t(Code::sign(values[i]) | Code::encode(fabsf(values[i]))) << 8 * i;
+  }
+  return codes;
+}
+
+struct Nvfp4Group {
+  uint64_t codes;
+  uint8_t scale;
+};
+
+struct BlockScale {
+  float value, inverse;
+
+  explicit QUIRE_DEVICE BlockScale(int code)
+      : value(Nvfp4::Scale::decode(code)), inverse(code ? ptx::reciprocal(value) : 0) {}
+
+  // One correction puts the product on the same side of every E2M1 tie as the true quotient.
+  QUIRE_DEVICE float divide(float magnitude) const {
+    const float estimate = magnitude * inverse;
+    return fmaf(fmaf(-estimate, value, magnitude), inverse, estimate);
+  }
+};
+
+// The scale that puts the largest value at 6 is often not the best, since E2M1 has nothing
+// between 4 and 6. This tries its neighbours too, and keeps the least squared error.
+QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
+  using Code = Nvfp4::Code;
+  using Scale = Nvfp4::Scale;
+  const float top = Code::decode(Code::kMaxCode), limit = top * Scale::decode(Scale::kMaxCode);
+  float magnitudes[16], largest = 0;
+  QUIRE_UNROLL
+  for (int i = 0; i < 16; ++i) {
+    magnitudes[i] = fminf(fabsf(values[i]), limit);
+    largest = fmaxf(largest, magnitudes[i]);
+  }
+
+  const int nearest = Scale::encode(largest / top);
+  Nvfp4Group group = {};
+  float least_error = INFINITY;
+  for (int attempt = 0; attempt < 7; ++attempt) {
+    const int step = attempt < 2 ? -attempt : attempt - 1;  // 0, -1, 1, 2, ...
+    const int candidate = least(most(nearest + step, 0), int(Scale::kMaxCode));
+    const BlockScale scale(candidate);
+    float error = 0;
+    QUIRE_UNROLL
+    for (const float magnitude : magnitudes) {
+      const float stored = Code::round(scale.divide(magnitude)) * scale.value;  // Exact.
+      error += __fmul_rn(stored - magnitude, stored - magnitude);
+    }
+    if (error < least_error) group.scale = candidate, least_error = error;
+  }
+
+  const BlockScale best(group.scale);
+  QUIRE_UNROLL
+  for (int i = 0; i < 16; ++i) {
+    const uint32_t code = Code::encode(best.divide(magnitudes[i]));
+    group.codes |= uint64_t(Code::sign(values[i]) | code) << 4 * i;
+  }
+  return group;
+}
+
+// One block for each token.
+template <class T, class Format>
+__global__ void __launch_bounds__(kMaxThreads)
+    write_cache(const __grid_constant__ WriteParams params) {
+  constexpr int kCount = kValues<Format>;
+  ptx::await_and_release();
+  const Cache& cache = params.cache;
+  const int64_t slot = params.slots[blockIdx.x];
+  const int pages = params.page_limit ? least(*params.page_limit, cache.pages) : cache.pages;
+  if (slot < 0 || slot >= int64_t(pages) * cache.page_size) {
+    if (slot != -1) report(params.fault, FaultKind::kSlot, -1, blockIdx.x, slot);
+    return;
+  }
+  const int page = int(slot / cache.page_size), token = int(slot % cache.page_size);
+  const int key_groups = params.head_size / kCount,
+            groups = key_groups + params.head_size_v / kCount;
+
+  for (int i = threadIdx.x; i < params.kv_heads * groups; i += blockDim.x) {
+    const int head = i / groups;
+    const bool key = i % groups < key_groups;
+    const int group = i % groups - (key ? 0 : key_groups);
+    const char* row = (key ? params.key : params.value).row(0, blockIdx.x, head);
+    const uint4* from = reinterpret_cast<const uint4*>(row) + group * (kCount / 8);
+    char* to = (key ? cache.k : cache.v).row(page, token, head);
+    if constexpr (kQuantised<Format>) {
+      float values[kCount];
+      load_scaled<T>(values, from, (key ? params.k_scale : params.v_scale).at(0, head, 1));
+      if constexpr (Format::kBlockScaled) {
+        const Nvfp4Group encoded = encode_nvfp4(values);
+        reinterpret_cast<uint64_t*>(to)[group] = encoded.codes;
+        (key ? cache.k_scales : cache.v_scales).row(page, token, head)[group] = encoded.scale;
+      } else {
+        reinterpret_cast<uint64_t*>(to)[group] = encode_fp8<typename Format::Code>(values);
+      }
+    } else {
+      reinterpret_cast<uint4*>(to)[group] = *from;
+    }
+  }
+}
+
+}  // namespace quire::writer

@@ -1,0 +1,160 @@
+// Paged decode, for every architecture. See docs/decode.md.
+#pragma once
+
+#include "attention/output.cuh"
+#include "attention/portable.cuh"
+#include "decode/products.cuh"
+#include "decode/stream.cuh"
+#include "schedule/cost.cuh"
+
+namespace quire::portable {
+
+template <class Variant_, class T_, class Format_>
+struct Decode : Portable<Decode<Variant_, T_, Format_>> {
+  using Variant = Variant_;
+  using T = T_;
+  using Format = Format_;
+  using Policy = DecodePolicy<Variant, Format>;
+  static constexpr int kRows = Variant::kQGroup, kKeys = Policy::kKeys, kColumns = Policy::kColumns;
+  static constexpr int kThreads = 32 * Policy::kWarps;
+  static constexpr float kGain = Format::template kGain<T>;
+
+  static constexpr int kTileCycles =
+      cost::decode_tile(kKeys, kColumns, stored_bytes<Format>(kColumns), Format::kBlockScaled);
+
+  using Fragment = QueriesAcross<kRows / 8>;
+  using Mma = DecodeMma<T, Format, kColumns, kRows / 8, Policy::kSharedQueries>;
+
+  struct Shared {
+    typename Policy::Stage stages[Policy::kWarps][Policy::kStages];
+    typename Policy::Ledger ledgers[Policy::kWarps];
+    typename Mma::SharedQueries queries;
+  };
+
+  // Launches overlap, and blocks settle wherever there is room. With a third of an H100 SM's shared
+  // memory each, every SM gets two. A third block would at times find only gaps, and run late.
+  static constexpr int kSharedBytes = most<int>(sizeof(Shared), 76 * 1024);
+  static constexpr int kRegisters = Policy::kLean ? 128 : 255;
+
+  static Boxes boxes(const AttentionParams& params) {
+    const Layer& layer = params.layer;
+    const int columns = layer.head_size / Format::kPairs;
+    const int v_columns = layer.head_size_v / Format::kPairs;
+    const bool joined = Policy::Pair::kJoined;
+    if (!layer.tma || !Policy::kBoxed) return {};
+    if (joined && !params.cache.v.continues(params.cache.k, 2 * columns)) return {};
+    return {0, 0, columns + joined * v_columns, v_columns, kStripKeys};
+  }
+
+  // Prefill, if it has work, was launched just before. It has waited for the inputs and writes
+  // other rows, so decode runs beside it, and waits only to pass its end on to the merge.
+  static QUIRE_DEVICE void run(const MappedParams& mapped, Shared& shared) {
+    const AttentionParams& params = mapped.attention;
+    ptx::release_successor();
+    ptx::forget_stale_reads();
+    const Schedule schedule(params);
+    const Header header = *schedule.header;
+    const int warp = warp_id();
+    copy_by_lanes(shared.ledgers[warp].run, schedule.runs[blockIdx.x]);
+    __syncwarp();
+    if (schedule_fits(params, header)) attend_run(mapped, shared, warp, header.prefill_blocks > 0);
+    if (blockIdx.x == 0) ptx::await_predecessor();
+  }
+
+ private:
+  using RowSoftmax = Softmax<Decode, Fragment>;
+
+  static QUIRE_DEVICE void attend_run(const MappedParams& mapped, Shared& shared, int warp,
+                                      bool beside_prefill) {
+    const AttentionParams& params = mapped.attention;
+    DecodeStream<Variant, Format> stream(mapped, shared.stages[warp], shared.ledgers[warp], warp);
+    if (!stream.piece(0).exists()) return;
+    if (!beside_prefill) {
+      stream.prefetch();
+      ptx::await_predecessor();
+    }
+    stream.start();
+
+    for (unsigned number = 0; stream.piece(number).exists(); ++number) {
+      const Piece& piece = stream.piece(number);
+      const Mma mma(params, piece, shared.queries);
+      RowSoftmax softmax(params, piece, 0);
+      float sums[Mma::kSums] = {};
+
+      int stage = 0;
+      for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+        stage = stream.advance();
+        auto& pairs = shared.stages[warp][stage].pairs;
+        float scores[Policy::kStrips * Mma::kScores] = {};
+        QUIRE_UNROLL
+        for (int s = 0; s < Policy::kStrips; ++s) mma.score(scores + s * Mma::kScores, pairs[s]);
+        softmax.admit(scores, stream.first_key(tile));
+        softmax.rescale(sums);
+        softmax.weigh(scores);
+        QUIRE_UNROLL
+        for (int s = 0; s < Policy::kStrips; ++s)
+          mma.accumulate(sums, scores + s * Mma::kScores, pairs[s]);
+      }
+      softmax.finish();
+      merge_warps(params, piece, shared, warp, stage, softmax, sums);
+      stream.order_writes();
+    }
+  }
+
+  // Each warp has summed other keys. They add up eight rows at a time, through the stage that
+  // they have just read, while the other stages fill.
+  static QUIRE_DEVICE void merge_warps(const AttentionParams& params, const Piece& piece,
+                                       Shared& shared, int warp, int stage,
+                                       const RowSoftmax& softmax, const float (&sums)[Mma::kSums]) {
+    constexpr int kRowThreads = kThreads / 8;
+    const auto sum_at = [&](int warp, unsigned row, unsigned column) -> float& {
+      return shared.stages[warp][stage].sums[row][column ^ row / 2 * 8];  // Spread over the banks.
+    };
+    const float scale = kGain * params.v_descale.at(piece.rows.first.request, piece.kv_head, 1);
+    QUIRE_UNROLL
+    for (int first_row = 0; first_row < kRows; first_row += 8) {
+      if (first_row > 0 && first_row >= piece.rows.tokens * params.layer.decode().heads) break;
+      __syncwarp();
+      QUIRE_UNROLL
+      for (int r = first_row / 4; r < first_row / 4 + 2; ++r) {
+        const int row = Fragment::warp_row(r) - first_row;
+        if (lane_id() < 4) shared.ledgers[warp].totals[row] = {softmax.maximum[r], softmax.sum[r]};
+        QUIRE_UNROLL
+        for (int i = 0; i < Mma::kSums; ++i) {
+          if (Fragment::row(i) == r) sum_at(warp, row, Mma::column(i)) = sums[i];
+        }
+      }
+      __syncthreads();
+
+      const int row = threadIdx.x / kRowThreads, first_column = threadIdx.x % kRowThreads * 4;
+      const auto total = [&](int column) {
+        Partial all;
+        QUIRE_UNROLL
+        for (int from = 0; from < Policy::kWarps; ++from) {
+          const float2 totals = shared.ledgers[from].totals[row];
+          all.absorb({reinterpret_cast<float4&>(sum_at(from, row, column)), totals.x, totals.y});
+        }
+        return all;
+      };
+      if (first_column < kColumns) {
+        const Partial first = total(first_column);
+        const Tiling& tiling = params.layer.decode();
+        const RowTarget target =
+            piece.to.kind == Destination::kOutput
+                ? RowTarget::result(tiling, piece, first_row + row)
+                : RowTarget::part<false>(params, tiling, piece, first_row + row);
+        const RowWriter<T, Variant::kSink> writer(params, target, first.maximum, first.sum, scale,
+                                                  first_column == 0);
+        writer.write(first_column, first.values);
+#pragma unroll 1
+        for (int column = first_column + 4 * kRowThreads; column < kColumns;
+             column += 4 * kRowThreads) {
+          writer.write(column, total(column).values);
+        }
+      }
+      __syncthreads();
+    }
+  }
+};
+
+}  // namespace quire::portable

@@ -1,0 +1,82 @@
+// The shape of a decode block: its warps, and the ring of stages that each of them fills.
+#pragma once
+
+#include "cache/strip.cuh"
+#include "ptx/barrier.cuh"
+
+namespace quire::portable {
+
+// The K strip and the V strip of the same keys.
+template <class Format, int kColumns>
+struct StripPair {
+  static constexpr int kChunks = Strip<Format, kColumns>::kChunks;
+
+  // L2 serves only so many requests a cycle, however small. Rows of half a line are therefore
+  // joined: in vLLM's layout, a key and its value then make one request.
+  static constexpr bool kJoined = kChunks == 4 && !Format::kBlockScaled;
+  using Side = Strip<Format, kJoined ? 2 * kColumns : kColumns>;
+
+  Side sides[kJoined ? 1 : 2];
+
+  QUIRE_DEVICE uint4* chunk(bool values, unsigned row, unsigned at) {
+    return kJoined ? sides[0].chunk(row, values * kChunks | at) : sides[values].chunk(row, at);
+  }
+
+  template <class Source>
+  QUIRE_DEVICE void fetch(const Source& k, const Source& v, unsigned lane) {
+    if constexpr (kJoined) {
+      const bool values = lane / kChunks % 2;
+      Source source = k;
+      if (values) source = v;
+      copy_strip<Format, kColumns, 16>(source, lane / 8 * kChunks + lane % kChunks,
+                                       [&](int row, int at) { return chunk(values, row, at); });
+    } else {
+      sides[0].fetch(k, lane);
+      sides[1].fetch(v, lane);
+    }
+  }
+};
+
+template <class Variant, class Format>
+struct DecodePolicy {
+  static constexpr int kColumns = Variant::kHeadSize;
+  using Pair = StripPair<Format, kColumns>;
+
+  // TMA wants rows of whole lines, and cannot copy NVFP4's few bytes of scales.
+  static constexpr bool kBoxed = Pair::Side::kChunks % 8 == 0 && !Format::kBlockScaled;
+
+  // A stage is about 8 KiB, if the sums leave registers for a second strip's scores.
+  static constexpr bool kCrowded = Variant::kQGroup * kColumns >= 128 * 32;
+  static constexpr int kStrips = sizeof(Pair) <= 5120 && !kCrowded ? 2 : 1;
+  static constexpr int kWarpKeys = kStrips * kStripKeys;
+
+  // Once read, a stage carries eight rows of the warp's sums to the other warps.
+  union alignas(kBoxed ? 1024 : 16) Stage {
+    Pair pairs[kStrips];
+    float sums[8][kColumns];
+  };
+
+  // Beside the sums and softmax of 32 long rows, their queries would spill.
+  static constexpr bool kSharedQueries = kCrowded && Variant::kQGroup == 32;
+
+  // More bytes in flight than fill the bus only lengthen every other read. Small stages take the
+  // most instructions a byte, and more warps help to issue them, where registers allow.
+  static constexpr bool kSmall = sizeof(Stage) < 6144, kLean = kSmall && Variant::kQGroup == 8;
+  static constexpr int kWarps = kLean ? 6 : least<int>(4, 48 * 1024 / sizeof(Stage));
+  static constexpr int kStages = kSmall || kWarps == 1 ? 3 : 2;
+  static constexpr int kKeys = kWarps * kWarpKeys;
+
+  // The stream is at most kStages pieces ahead of the arithmetic.
+  static constexpr int kPieces = 4;
+  static_assert(kPieces > kStages);
+
+  // What a warp keeps beside its stages.
+  struct Ledger {
+    Run run;
+    Piece pieces[kPieces];
+    ptx::Barrier landed[kStages];  // For TMA.
+    float2 totals[8];              // The maximum and the sum of each row of `Stage::sums`.
+  };
+};
+
+}  // namespace quire::portable

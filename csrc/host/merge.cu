@@ -1,0 +1,25 @@
+// Launches the merge kernel.
+#include "attention/merge.cuh"
+#include "host/registry.h"
+
+namespace quire {
+
+// An SM changes its split of L1 and shared memory only when idle, and merge blocks share SMs.
+void prepare_merge() {
+  for (const auto kernel : {merge<Bf16>, merge<Fp16>}) {
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributePreferredSharedMemoryCarveout, 100),
+          "set a kernel's share of L1");
+  }
+}
+
+// A block for each slot that the step can fill. Prefill's are larger, and get more than one.
+void launch_merge(const Context& context, const AttentionParams& params) {
+  const int decode = params.layer.decode().slots;
+  const int prefill = params.launches(kPrefill) ? params.layer.prefill().slots : 0;
+  const int blocks = most(decode + prefill, least(4 * prefill, kMaxBlocks));
+  context.launch(params.layer.fp16 ? merge<Fp16> : merge<Bf16>, {blocks, Merge<Bf16>::kThreads, 0},
+                 params);
+}
+
+}  // namespace quire

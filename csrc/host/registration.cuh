@@ -1,0 +1,49 @@
+// A generated translation unit adds its kernels to the module's list by defining one of these.
+#pragma once
+
+#include "cache/formats.cuh"
+#include "host/registry.h"
+#include "host/tensor_map.h"
+
+namespace quire {
+
+template <class... Kernels>
+struct Registration {
+  Registration() { (compiled_kernels().push_back(describe<Kernels>()), ...); }
+
+ private:
+  template <class K>
+  static Kernel describe() {
+    std::string dtypes = K::T::kName;
+    if constexpr (kQuantised<typename K::Format>) dtypes += std::string(":") + K::Format::kName;
+    return {.phase = K::Variant::kPhase,
+            .tier = K::kTier,
+            .fields = K::Variant::fields(),
+            .dtypes = dtypes,
+            .rows = K::kRows,
+            .keys = K::kKeys,
+            .columns = K::kColumns,
+            .tile_cycles = K::kTileCycles,
+            .confined = K::kConfined,
+            .widened_bytes = K::kWidenedBytes,
+            .threads = K::kThreads,
+            .shared_bytes = K::kSharedBytes,
+            .function = reinterpret_cast<const void*>(K::entry()),
+            .launch = launch<K>};
+  }
+
+  template <class K>
+  static void launch(const Context& context, const AttentionParams& params) {
+    const int blocks = params.layer.phases[K::Variant::kPhase].blocks;
+    if constexpr (K::kWidenedBytes > 0) {
+      using First = typename K::Widening;
+      const Grid grid = {First::kBlocksPerSm * blocks, First::kThreads,
+                         sizeof(typename First::Shared)};
+      if (params.layer.widens) context.launch(First::entry(), grid, params);
+    }
+    context.launch(K::entry(), {blocks, K::kThreads, K::kSharedBytes},
+                   with_maps(params, K::boxes(params)));
+  }
+};
+
+}  // namespace quire

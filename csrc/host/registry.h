@@ -1,0 +1,50 @@
+// The kernels of this build: those that are always there, and the variants that configs/ lists.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "host/runtime.h"
+
+namespace quire {
+
+void launch_plan(const Context& context, const PlanParams& params);
+void launch_merge(const Context& context, const AttentionParams& params);
+void launch_write(const Context& context, const WriteParams& params, const std::string& dtype,
+                  const std::string& format);
+
+// A kernel that is compiled for every architecture of the build.
+const void* probe_kernel();
+
+// Once for each device, which must be the current one.
+void prepare_plan();
+void prepare_merge();
+
+struct Kernel {
+  Phase phase;
+  std::string tier;
+  std::vector<int> fields;  // Its config line.
+  std::string dtypes;       // Its entry of QUIRE_DTYPES.
+  int rows, keys, columns;  // Of its tile.
+  int tile_cycles;
+  bool confined;
+  int widened_bytes;
+  int threads, shared_bytes;
+  const void* function;
+  void (*launch)(const Context&, const AttentionParams&);
+};
+
+std::vector<Kernel>& compiled_kernels();
+
+// Gives the layer the tiling of this kernel's phase.
+void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int sm_count,
+               bool long_queries);
+
+// For each phase, its place in `compiled_kernels`.
+using PhaseKernels = std::array<int, kPhases>;
+
+// Launches the step's phases, then the merge.
+void attend(const Context& context, const AttentionParams& params, const PhaseKernels& kernels);
+
+}  // namespace quire

@@ -1,0 +1,79 @@
+// Lets Python read a copy of a schedule, to print it or to test it.
+#include "host/binding.h"
+#include "schedule/schedule.cuh"
+
+namespace quire {
+namespace {
+
+py::dict read_schedule(const Layer& layer, uintptr_t header_address, uintptr_t lists,
+                       int requests) {
+  const Schedule schedule(layer, reinterpret_cast<char*>(header_address),
+                          reinterpret_cast<char*>(lists));
+  const Header& header = *schedule.header;
+  if (header.signature != layer.signature || header.requests > requests) {
+    throw std::invalid_argument("the workspace now holds a plan for another kind of call");
+  }
+  const auto first = [](const auto* list, int count) { return std::vector(list, list + count); };
+  const int decodes = header.jobs[kDecode];
+  return py::dict(py::arg("header") = Header(header),
+                  py::arg("runs") = first(schedule.runs, decodes ? layer.decode().blocks : 0),
+                  py::arg("slots") = first(schedule.slots, layer.slots),
+                  py::arg("members") = first(schedule.members, header.member_tokens),
+                  py::arg("decodes") = first(schedule.jobs, decodes),
+                  py::arg("prefills") = first(schedule.jobs + decodes, header.jobs[kPrefill]));
+}
+
+}  // namespace
+
+void bind_schedule(py::module_& m) {
+  {
+    using S = Range;
+    bind_struct<S>(m, "Range", FIELD(begin), FIELD(end));
+  }
+  {
+    using S = Token;
+    bind_struct<S>(m, "Token", FIELD(request), FIELD(row), FIELD(position), FIELD(sums),
+                   FIELD(parts));
+  }
+  {
+    using S = Rows;
+    bind_struct<S>(m, "Rows", FIELD(first), FIELD(tokens), FIELD(listed))
+        .def_property_readonly("grouped", &S::grouped);
+  }
+  {
+    using S = Span;
+    bind_struct<S>(m, "Span", FIELD(live));
+  }
+  {
+    using S = Job;
+    bind_struct<S>(m, "Job", FIELD(rows), FIELD(keys), FIELD(splits), FIELD(slots_before),
+                   FIELD(widened), FIELD(start));
+  }
+  {
+    using S = Cut;
+    bind_struct<S>(m, "Cut", FIELD(place), FIELD(unit), FIELD(tile));
+  }
+  {
+    using S = Run;
+    bind_struct<S>(m, "Run", FIELD(begin), FIELD(end), FIELD(first_slot), FIELD(teams))
+        .def_property_readonly("empty", [](const S& run) { return run.begin.same_tile(run.end); });
+  }
+  {
+    using S = SplitUnit;
+    bind_struct<S>(m, "SplitUnit", FIELD(job), FIELD(unit), FIELD(slots));
+  }
+  {
+    using S = MemberToken;
+    bind_struct<S>(m, "MemberToken", FIELD(token));
+  }
+  {
+    using S = Header;
+    bind_struct<S>(m, "Header", FIELD(requests), FIELD(tokens), FIELD(prefill_blocks),
+                   FIELD(prefill_pieces))
+        .def_property_readonly("prefill_slots", [](const S& h) { return h.slots[kPrefill]; })
+        .def_property_readonly("decode_slots", [](const S& h) { return h.slots[kDecode]; });
+  }
+  m.def("read_schedule", &read_schedule);
+}
+
+}  // namespace quire

@@ -1,0 +1,215 @@
+// The producer warpgroup: claims pieces and fills the rings, running ahead into the next piece
+// while the consumers finish the last.
+#pragma once
+
+#include "prefill/hopper/policy.cuh"
+#include "prefill/hopper/query_loader.cuh"
+#include "prefill/hopper/widen.cuh"
+#include "ptx/tma.cuh"
+#include "schedule/queue.cuh"
+
+namespace quire::hopper {
+
+template <class Config>
+class Producer {
+  using Shared = typename Config::Shared;
+  using KvRing = typename Config::KvRing;
+  using Cursor = typename KvRing::Cursor;
+  static constexpr int kKeys = Config::kKeys;
+  static constexpr bool kPaged = Config::Variant::kPaged;
+
+ public:
+  QUIRE_DEVICE Producer(const MappedParams& params, Shared& shared)
+      : maps_(params),
+        params_(params.attention),
+        shared_(shared),
+        warp_(warp_id()),
+        queries_(params, shared) {}
+
+  QUIRE_DEVICE void run() {
+    // Values are summed a step after their keys are scored, so the first step gets none.
+    if (Config::kStaged || warp_ == 1) shared_.v_ring.publish(v_at_);
+    if constexpr (Config::kStaged) {
+      each_piece(warp_ == 0, [&](const Piece& piece) { convert_tiles(piece); });
+    } else if (warp_ == 3) {
+      int parity = 0;
+      each_piece(true, [&](const Piece&) { shared_.claim_due.await_idly(parity), parity ^= 1; });
+    } else if (warp_ == 2) {
+      each_piece(false, [&](const Piece& piece) { queries_.load(piece); });
+    } else {
+      each_piece(false, [&](const Piece& piece) {
+        if (warp_ == 0) load_tiles<Operand::kKeys>(piece, maps_.k, shared_.k, shared_.k_ring);
+        if (warp_ == 1) load_tiles<Operand::kValues>(piece, maps_.v, shared_.v, shared_.v_ring);
+      });
+    }
+  }
+
+ private:
+  // A claim takes about as long as this many tiles. One made earlier could take a piece from a
+  // block that is free sooner.
+  static constexpr int kClaimLead = 2;
+
+  template <class Load>
+  QUIRE_DEVICE void each_piece(bool claims, Load load) {
+    const Piece* last = nullptr;
+    for (typename Config::PieceRing::Cursor at;; shared_.piece_ring.release(at)) {
+      Piece& piece = shared_.pieces[at.stage];
+      if (claims) {
+        shared_.piece_ring.await_empty(at);
+        if (lane_id() == 0) {
+          PrefillQueue<typename Config::Variant>::next(piece, params_, last);
+          shared_.piece_ring.full[at.stage].arrive();
+        }
+        __syncwarp();
+      }
+      shared_.piece_ring.await_full_idly(at);
+      if (!piece.exists()) return;
+      if (!last) {
+        if constexpr (!Config::kStaged) {
+          if (warp_ < 2 && piece.read_once) prefetch_tile(piece, warp_ == 0 ? maps_.k : maps_.v);
+        }
+        ptx::await_predecessor();
+      }
+      load(piece);
+      last = &piece;
+    }
+  }
+
+  // Asks L2 for the first tile, while the kernel before may still be writing it or the table.
+  // Asking for later ones ahead of their loads only slows a full bus.
+  QUIRE_DEVICE void prefetch_tile(const Piece& piece, const CUtensorMap& map) {
+    const int box = Config::Policy::box_keys(params_.layer), row = fresh_lane_id() * box;
+    const PageLookup<kPaged> page(params_, piece, piece.tiles.begin * kKeys + row,
+                                  row < kKeys ? box : 0);
+    if (!page.in_cache(piece)) return;
+#pragma unroll 1
+    for (int column = 0; column < Config::kDepth; column += 64) {
+      ptx::prefetch_box(map, {column, piece.kv_head, page.token, page.id}, true);
+    }
+  }
+
+  // Each lane looks up and loads one box. A box with no live key asks for page -1, and gets zeros.
+  template <Operand kOperand, class Target>
+  QUIRE_DEVICE void load_tiles(const Piece& piece, const CUtensorMap& map, Target* tiles,
+                               KvRing& ring) {
+    const int box = Config::Policy::box_keys(params_.layer), row = lane_id() * box;
+    Cursor& at = kOperand == Operand::kKeys ? k_at_ : v_at_;
+    const int first_column = kOperand == Operand::kValues ? piece.first_column : 0;
+    for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+      const bool due = tile == most(piece.tiles.begin, piece.tiles.end - kClaimLead);
+      if (kOperand == Operand::kKeys && due && lane_id() == 0) shared_.claim_due.arrive();
+      const int key = tile * kKeys + row;
+      const PageLookup<kPaged> page(params_, piece, key, row < kKeys ? box : 0);
+      const int length = live_length(piece);
+      // Stale keys are masked, but a stale value would survive a weight of zero.
+      const bool partly_live =
+          page.token >= 0 && (key < piece.keys.live.begin || key + box > piece.keys.live.end);
+      const bool dirty = kOperand == Operand::kValues && __any_sync(~0u, partly_live);
+      Target& target = tiles[at.stage];
+      ptx::Barrier& landed = dirty ? shared_.v_landed : ring.full[at.stage];
+
+      ring.await_empty(at);
+      if (lane_id() == 0) landed.arrive_expecting(sizeof(Target));
+      __syncwarp();
+      if (row < kKeys) {
+        const int id = page.checked(params_, piece, key, length) ? page.id : -1;
+        QUIRE_UNROLL
+        for (int slab = 0; slab < Target::kSlabs; ++slab) {
+          ptx::load_box(target.slabs[slab][row], map, landed,
+                        {first_column + 64 * slab, piece.kv_head, most(page.token, 0), id},
+                        piece.read_once);
+        }
+      }
+      __syncwarp();
+      if (dirty) {
+        clean(target, {piece.keys.live.begin - tile * kKeys, piece.keys.live.end - tile * kKeys});
+        ring.publish(at);
+      } else {
+        at.advance();
+      }
+    }
+  }
+
+  template <class Target>
+  QUIRE_DEVICE void clean(Target& tile, Range live_rows) {
+    shared_.v_landed.await(landed_parity_);
+    landed_parity_ ^= 1;
+#pragma unroll 1
+    for (int row = lane_id() / 8; row < kKeys; row += 4) {
+      if (live_rows.overlaps(row, 1)) continue;
+      QUIRE_UNROLL
+      for (auto& slab : tile.slabs) slab[row][lane_id() % 8] = {0, 0, 0, 0};
+    }
+    ptx::fence_async_proxy();
+  }
+
+  // Loads a piece's first tiles from the pool, if they are there, and returns their end.
+  // Each warp brings an equal part of each.
+  QUIRE_DEVICE int load_widened(const Piece& piece) {
+    if (!params_.layer.widens) return piece.tiles.begin;
+    const Job& job = Schedule(params_).jobs[piece.place];
+    if (!job.widened.holds(piece.tiles.begin, 1)) return piece.tiles.begin;
+    const int end = least(job.widened.end, piece.tiles.end);
+    const auto load = [&](const auto& from, auto& tiles, KvRing& ring, Cursor& at) {
+      constexpr int kBytes = sizeof(from) / (4 * Config::kProducers);
+      ring.await_empty(at);
+      if (lane_id() == 0) {
+        ring.full[at.stage].arrive_expecting(kBytes);
+        ptx::load_bytes(reinterpret_cast<char*>(&tiles[at.stage]) + warp_ * kBytes,
+                        reinterpret_cast<const char*>(&from) + warp_ * kBytes, kBytes,
+                        ring.full[at.stage]);
+      }
+      __syncwarp();
+      at.advance();
+    };
+    if (warp_ == 1) queries_.load(piece);
+    const auto* widened = &widened_tile<Config>(params_, job, piece.kv_head, piece.tiles.begin);
+#pragma unroll 1
+    for (int tile = piece.tiles.begin; tile < end; ++tile, widened += params_.layer.kv_heads) {
+      load(widened->k, shared_.k, shared_.k_ring, k_at_);
+      load(widened->v, shared_.v, shared_.v_ring, v_at_);
+    }
+    return end;
+  }
+
+  // A warp asks for an operand's next strips as soon as it has converted these.
+  QUIRE_DEVICE void convert_tiles(const Piece& piece) {
+    const auto each_operand = [&](auto visit) {
+      visit(shared_.k_copy, shared_.k, shared_.k_ring, k_at_);
+      visit(shared_.v_copy, shared_.v, shared_.v_ring, v_at_);
+    };
+    const int first = Config::kWidens ? load_widened(piece) : piece.tiles.begin;
+    if (first == piece.tiles.end) return;
+
+    typename Config::KeyCopy::Pages pages(params_, piece, first, warp_);
+    each_operand([&](auto& copy, auto&...) {
+      copy.fetch(params_, piece, pages, warp_);
+      ptx::commit_copies();
+    });
+    if (first == piece.tiles.begin && warp_ == 1) queries_.load(piece);
+
+#pragma unroll 1
+    for (int tile = first; tile < piece.tiles.end; ++tile) {
+      pages = {params_, piece, tile + 1, warp_};
+      each_operand([&](auto& copy, auto& tiles, KvRing& ring, Cursor& at) {
+        ring.await_empty(at);
+        ptx::await_copies<1>();
+        copy.land(tiles[at.stage], warp_);
+        ptx::fence_async_proxy();
+        ring.publish(at);
+        if (tile + 1 < piece.tiles.end) copy.fetch(params_, piece, pages, warp_);
+        ptx::commit_copies();
+      });
+    }
+  }
+
+  const MappedParams& maps_;
+  const AttentionParams& params_;
+  Shared& shared_;
+  const int warp_;
+  Cursor k_at_, v_at_;
+  QueryLoader<Config> queries_;
+  int landed_parity_ = 0;
+};
+
+}  // namespace quire::hopper

@@ -1,0 +1,76 @@
+// Widening a quantised tile takes a third as long as multiplying by it. So the tiles that many
+// units read are widened once, by a kernel before prefill, into the pool. The plan chooses
+// them; prefill widens all others as it goes, to the same bits.
+#pragma once
+
+#include "prefill/hopper/policy.cuh"
+#include "ptx/block.cuh"
+
+namespace quire::hopper {
+
+// The pool's room for a KV head's part of one of a job's `widened` tiles.
+template <class Config>
+QUIRE_DEVICE typename Config::WidenedTile& widened_tile(const AttentionParams& params,
+                                                        const Job& job, int kv_head, int tile) {
+  using Widened = typename Config::WidenedTile;
+  static_assert(alignof(Widened) == kTileAlignment);
+  const auto pool = reinterpret_cast<uintptr_t>(params.sums + params.layer.first_pooled);
+  auto* tiles =
+      reinterpret_cast<Widened*>((pool + kTileAlignment - 1) & -uintptr_t(kTileAlignment));
+  const int place = job.first_widened + tile - job.widened.begin;
+  return tiles[place * params.layer.kv_heads + kv_head];
+}
+
+template <class Widen>
+__global__ void __launch_bounds__(Widen::kThreads, Widen::kBlocksPerSm)
+    widen(const __grid_constant__ AttentionParams params) {
+  Widen::run(params, ptx::shared_memory<typename Widen::Shared>());
+}
+
+template <class Config>
+struct Widen {
+  static constexpr int kThreads = 128 * Config::kProducers, kBlocksPerSm = 4;
+
+  struct Shared {
+    typename Config::KeyCopy k;
+    typename Config::ValueCopy v;
+  };
+  static_assert(sizeof(Shared) <= 48 * 1024, "more would have to be reserved");
+
+  static auto entry() { return widen<Widen>; }
+
+  // Each warp has strips of its own, so none waits for another.
+  static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
+    const Layer& layer = params.layer;
+    ptx::release_successor();
+    ptx::forget_stale_reads();
+    const Schedule schedule(params);
+    const Header header = *schedule.header;
+    const Job* jobs = schedule.jobs + header.jobs[kDecode];
+    const int count = schedule_fits(params, header) ? header.widened_tiles * layer.kv_heads : 0;
+    const int warp = warp_id();
+
+    for (int index = blockIdx.x; index < count; index += gridDim.x) {
+      const int place = layer.kv_heads.quotient(index), kv_head = index - place * layer.kv_heads;
+      const Job& job = jobs[find_job(jobs, header.jobs[kPrefill], &Job::first_widened, place)];
+      const int tile = job.widened.begin + place - job.first_widened;
+      Piece piece;
+      make_unit<Config::Variant::kMayGroup>(piece, params, layer.prefill(), job,
+                                            kv_head * layer.prefill().head_tiles);
+      piece.tiles = {tile, tile + 1};
+      ptx::await_predecessor();
+
+      const typename Config::KeyCopy::Pages pages(params, piece, tile, warp);
+      shared.k.fetch(params, piece, pages, warp);
+      shared.v.fetch(params, piece, pages, warp);
+      ptx::commit_copies();
+      ptx::await_copies<0>();
+      auto& target = widened_tile<Config>(params, job, kv_head, tile);
+      shared.k.land(target.k, warp);
+      shared.v.land(target.v, warp);
+    }
+    if (blockIdx.x == 0) ptx::await_predecessor();
+  }
+};
+
+}  // namespace quire::hopper
