@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .api.cache import write_kv_cache as write_kv_cache
     from .api.flash import flash_attn_varlen_func as flash_attn_varlen_func
     from .api.flash import get_scheduler_metadata as get_scheduler_metadata
+    from .api.flash_batch import flash_attn_func as flash_attn_func
+    from .api.flash_cache import flash_attn_with_kvcache as flash_attn_with_kvcache
     from .api.merge import merge_attn_states as merge_attn_states
     from .core.errors import FallbackError as FallbackError
     from .core.errors import IndexFault as IndexFault
@@ -25,7 +27,9 @@ _MODULES = {
     "AttentionSpec": "core.spec",
     "FallbackError": "core.errors",
     "IndexFault": "core.errors",
+    "flash_attn_func": "api.flash_batch",
     "flash_attn_varlen_func": "api.flash",
+    "flash_attn_with_kvcache": "api.flash_cache",
     "get_scheduler_metadata": "api.flash",
     "merge_attn_states": "api.merge",
     "nvfp4_views": "api.cache",
