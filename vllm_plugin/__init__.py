@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .api.flash_batch import flash_attn_func as flash_attn_func
     from .api.flash_cache import flash_attn_with_kvcache as flash_attn_with_kvcache
     from .api.merge import merge_attn_states as merge_attn_states
+    from .api.transformers_layer import register_transformers as register_transformers
     from .core.errors import FallbackError as FallbackError
     from .core.errors import IndexFault as IndexFault
     from .core.spec import AttentionSpec as AttentionSpec
@@ -34,6 +35,7 @@ _MODULES = {
     "merge_attn_states": "api.merge",
     "nvfp4_views": "api.cache",
     "plan_attention": "api.attention",
+    "register_transformers": "api.transformers_layer",
     "run_attention": "api.attention",
     "workspace_bytes": "api.attention",
     "write_kv_cache": "api.cache",
