@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 from vllm_plugin import engine
 
@@ -84,6 +85,84 @@ def test_the_cpu_platform_yields_to_any_other(on_cpu):
     assert on_cpu(platform_beside, None, "a.Plugin") is None
 
 
+def check_platform(kind):
+    from vllm.platforms.interface import Platform, PlatformEnum
+
+    platform = type(kind, (Platform,), {"_enum": PlatformEnum[kind]})()
+    with mock.patch("vllm.platforms.current_platform", platform):
+        engine._check_platform()
+    return kind
+
+
+def test_gpus_of_other_makers_are_accepted(on_cpu):
+    assert [on_cpu(check_platform, kind) for kind in ("ROCM", "XPU")] == ["ROCM", "XPU"]
+    with pytest.raises(RuntimeError, match="needs a GPU, and vLLM chose TPU"):
+        on_cpu(check_platform, "TPU")
+
+
+@pytest.mark.parametrize(("place", "cause"), [("cuda:0", "ROCm"), ("xpu:0", "on xpu:0")])
+def test_gpus_of_other_makers_get_the_fallback_even_with_kernels_built(monkeypatch, place, cause):
+    from vllm_plugin.runtime import device  # Not above: `unselected` counts the modules.
+
+    monkeypatch.setattr(torch.version, "hip", "7.0" if cause == "ROCm" else None)
+    monkeypatch.setattr(device, "extension", object)
+    found = device.device_at.__wrapped__(torch.device(place))
+    assert found.module is None and cause in found.gap
+
+
+def chosen_on_xpu(name, **needs):
+    from vllm.platforms.interface import Platform, PlatformEnum
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    from vllm_plugin.engine.platforms import honour_the_choice
+
+    class Xpu(Platform):  # vLLM's own imports only on such a machine.
+        _enum = PlatformEnum.XPU
+
+        @classmethod
+        def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+            return "its own"
+
+    engine.register()
+    honour_the_choice(platform := Xpu())
+    layer = AttentionSelectorConfig(128, torch.float32, "auto", 64, **needs)
+    backend = AttentionBackendEnum[name]
+    return platform.get_attn_backend_cls(backend, attn_selector_config=layer, num_heads=None)
+
+
+def test_xpu_gives_quire_the_layers_that_select_it(on_cpu):
+    assert on_cpu(chosen_on_xpu, "QUIRE").endswith("QuireBackend")
+    assert on_cpu(chosen_on_xpu, "TRITON_ATTN") == "its own"
+    with pytest.raises(ValueError, match="sparse"):
+        on_cpu(chosen_on_xpu, "QUIRE", use_sparse=True)
+
+
+def fp8_pages_where_vllm_uses_fnuz(folder, connector):
+    from vllm.config import KVTransferConfig
+    from vllm.platforms import current_platform
+
+    from vllm_plugin.engine import coverage
+
+    with (
+        mock.patch.object(type(current_platform), "is_fp8_fnuz", return_value=True),
+        jobs.engine(folder, jobs.Run(), kv_cache_dtype="fp8") as llm,
+    ):
+        config = llm.llm_engine.vllm_config
+        transfer = KVTransferConfig(kv_connector=connector, kv_role="kv_both")
+        with (
+            mock.patch.object(config, "kv_transfer_config", transfer),
+            pytest.raises(ValueError, match=f"FP8 pages with the KV connector {connector}"),
+        ):
+            coverage.check_fp8_is_private(config)
+        return {layer.impl.kv_dtype for layer in coverage.attention_layers(config).values()}
+
+
+def test_fp8_pages_stay_standard_and_private_where_vllm_uses_fnuz(on_cpu, saved):
+    dtypes = on_cpu(fp8_pages_where_vllm_uses_fnuz, saved("llama")[0], "NixlConnector")
+    assert dtypes == {torch.float8_e4m3fn}
+
+
 @pytest.mark.parametrize(
     ("installed", "age"),
     [("0.35.9", -1), ("0.4.0", -1), ("0.36.1rc1+cu130", 0), ("0.37.0", 1), ("1.0", 1)],
@@ -154,7 +233,6 @@ def test_a_method_that_vllm_no_longer_calls_is_named(on_cpu, saved):
 
 
 def refusals(**needs):
-    import torch
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
     from vllm_plugin.engine.backend import QuireBackend

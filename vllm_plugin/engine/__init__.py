@@ -90,7 +90,7 @@ def _is_quire(backend: object) -> bool:
     return str(getattr(backend, "name", backend)).strip().upper() == NAME
 
 
-def _selected(config: Any) -> bool:
+def selected(config: Any) -> bool:
     """Whether a VllmConfig names Quire for the model, for one kind of layer or for the drafter."""
     attention = getattr(config, "attention_config", None)
     backends = (
@@ -146,7 +146,7 @@ def _wrap_engine_args() -> None:
         if _is_quire(variable):
             envs.environment_variables.setdefault(VARIABLE, lambda: os.environ.get(VARIABLE))
         config = create(self, *args, **kwargs)
-        if _selected(config):
+        if selected(config):
             with naming_what_is_gone():
                 from .server import fail_with_the_engine
 
@@ -164,7 +164,7 @@ def _wrap_executor() -> None:
     @wraps(init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
-        if _selected(getattr(self, "vllm_config", None)):
+        if selected(getattr(self, "vllm_config", None)):
             with naming_what_is_gone():
                 from .faults import hear_every_rank
 
@@ -182,10 +182,14 @@ def _wrap_worker() -> None:
     @wraps(init)
     def init_device(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = init(self, *args, **kwargs)
-        if _selected(getattr(self, "vllm_config", None)):
+        if selected(getattr(self, "vllm_config", None)):
             with naming_what_is_gone():
+                from vllm.platforms import current_platform
+
+                from .platforms import honour_the_choice
                 from .worker import extend
 
+                honour_the_choice(current_platform)
                 extend(self.worker)
         return result
 
@@ -197,8 +201,9 @@ def _check_platform() -> None:
     from vllm.platforms import current_platform
 
     platform = type(current_platform)
-    if not current_platform.is_cuda() and not platform.__module__.startswith(__name__):
+    ours = any(base.__module__.startswith(__name__) for base in platform.__mro__)
+    if not (ours or current_platform.is_cuda_alike() or current_platform.is_xpu()):
         raise RuntimeError(
-            f"Quire needs an NVIDIA GPU, and vLLM chose {platform.__name__}. To run on the CPU, "
+            f"Quire needs a GPU, and vLLM chose {platform.__name__}. To run on the CPU, "
             f"set {VARIABLE}={NAME} before vLLM is imported, and leave VLLM_TARGET_DEVICE unset"
         )

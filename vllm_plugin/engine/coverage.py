@@ -8,10 +8,12 @@ from vllm import envs
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.distributed import get_pp_group, get_world_group
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.platforms import current_platform
 
 from .. import __version__
 from ..catalog.selection import MAX_DECODE_QUERIES, Selection
 from ..core.errors import FallbackError
+from ..core.spec import FP8_DTYPES
 from ..runtime.device import Device
 from . import NAME, VARIABLE, logger
 from .impl import quire_layers
@@ -54,6 +56,26 @@ def require_a_layer(config: VllmConfig) -> None:
             f"Quire was selected, and would serve 0 of {backends.total()} attention layers, as "
             f"{reason if backends else 'the model has none'}: unset {VARIABLE}, and leave out "
             f"--attention-backend {NAME}"
+        )
+
+
+def check_fp8_is_private(config: VllmConfig) -> None:
+    """Quire's FP8 pages are the same on every GPU. Where vLLM's other backends use the fnuz
+    dtypes, they would read each byte as half its value, and a page does not say so."""
+    fp8 = {name for name, each in quire_layers(config).items() if each.impl.kv_dtype in FP8_DTYPES}
+    if not fp8 or not current_platform.is_fp8_fnuz():
+        return
+    users = [
+        f"the layer {target if name in fp8 else name}"
+        for name, layer in attention_layers(config).items()
+        if (target := layer.kv_sharing_target_layer_name) and (name in fp8) != (target in fp8)
+    ]
+    if config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector:
+        users.append(f"the KV connector {config.kv_transfer_config.kv_connector}")
+    if users:
+        raise ValueError(
+            f"Quire cannot share FP8 pages with {users[0]} on this GPU, where other backends "
+            "store the fnuz formats: use --kv-cache-dtype bfloat16"
         )
 
 

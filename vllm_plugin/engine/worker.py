@@ -52,6 +52,7 @@ class QuireWorker(Worker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         coverage.require_a_layer(self.vllm_config)
+        coverage.check_fp8_is_private(self.vllm_config)
         refusals.check_scales(self.vllm_config)
         refusals.check_nvfp4_is_private(self.vllm_config)
 

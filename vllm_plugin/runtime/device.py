@@ -89,6 +89,8 @@ def _warn_once(gap: str) -> None:
 def device_at(place: torch.device) -> Device:
     if place.type != "cuda":
         return Device(place, gap=f"the kernels need an NVIDIA GPU, and the tensors are on {place}")
+    if torch.version.hip:  # Its devices are called "cuda" too.
+        return Device(place, gap="the kernels need an NVIDIA GPU, and this torch is for ROCm")
     if place.index is None:
         raise ValueError("the device needs an index, as in cuda:0")
     tier = settings.best_tier()

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from vllm import envs
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import DeviceCapability, Platform
+from vllm.platforms.interface import Platform
 
 from .. import NAME, VARIABLE
+from ..platforms import validated_path
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -31,11 +32,7 @@ class QuireCpuPlatform(CpuPlatform):
             raise ValueError(
                 f"with no GPU, {VARIABLE}={NAME} serves only that backend, not {selected_backend}"
             )
-        if reasons := selected_backend.get_class().validate_configuration(
-            device_capability=DeviceCapability(0, 0), **attn_selector_config._asdict()
-        ):
-            raise ValueError(f"{NAME} cannot serve this configuration: {'; '.join(reasons)}")
-        return str(selected_backend.get_path())
+        return validated_path(selected_backend, attn_selector_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

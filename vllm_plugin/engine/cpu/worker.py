@@ -27,12 +27,16 @@ _OPS: dict[str, Callable[..., Any]] = {
 }
 
 
+def supply_ops() -> None:
+    for name, function in _OPS.items():
+        setattr(torch.ops._C, name, function)
+    # On a CPU with AMX, vLLM would otherwise hand linear layers to a compiled op.
+    layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
+
+
 class QuireCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for name, function in _OPS.items():
-            setattr(torch.ops._C, name, function)
-        # On a CPU with AMX, vLLM would otherwise hand linear layers to a compiled op.
-        layer_utils.check_cpu_sgl_kernel = lambda n, k, dtype: False
+        supply_ops()
         super().__init__(*args, **kwargs)
 
 
