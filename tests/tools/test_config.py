@@ -4,28 +4,84 @@ import json
 import shlex
 import subprocess
 import sys
+from contextlib import nullcontext
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_prefill
 from vllm_plugin.catalog.selection import Kernel
 from vllm_plugin.runtime import device
-from vllm_plugin.tools import main, rebuild
+from vllm_plugin.tools import main, model, rebuild
 
-LLAMA = dict(model_type="llama", num_attention_heads=64, num_key_value_heads=4, hidden_size=8192)
+
+def hf(model_type, architecture, **fields):
+    return dict(model_type=model_type, architectures=[architecture], num_hidden_layers=2) | fields
+
+
+LLAMA = hf(
+    "llama", "LlamaForCausalLM", num_attention_heads=64, num_key_value_heads=4, hidden_size=8192
+)
+GEMMA3 = hf("gemma3", "Gemma3ForConditionalGeneration", text_config={"num_hidden_layers": 2})
+GEMMA4 = hf("gemma4_text", "Gemma4ForCausalLM")
+HYBRID = hf("qwen3_5_text", "Qwen3_5ForCausalLM", num_hidden_layers=4, mtp_num_hidden_layers=1)
+FP8_WEIGHTS = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+FP8_CACHE = dict(
+    quant_method="compressed-tensors",
+    format="float-quantized",
+    config_groups={},
+    kv_cache_scheme=dict(num_bits=8, type="float", strategy="tensor", symmetric=True),
+)
+
+
+@pytest.fixture(scope="module")
+def child():
+    """One process for all tests, as importing vLLM takes longer than all else."""
+    if find_spec("vllm") is None:
+        pytest.skip("needs vLLM")
+    with model._child() as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("VLLM_NO_USAGE_STATS", "1")
+            patch.setenv("VLLM_HOST_IP", "127.0.0.1")
+            patch.setenv("FLASHINFER_NO_DOWNLOAD", "1")
+            patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+            pool.submit(int).result()
+        yield pool
+
+
+def forget_choices():
+    from vllm.v1.attention.selector import _cached_get_attn_backend
+
+    _cached_get_attn_backend.cache_clear()
 
 
 @pytest.fixture
-def configure(tmp_path, monkeypatch, capsys):
-    """Run `quire config` on a model folder, in an empty working folder."""
+def save(child, tmp_path, monkeypatch):
+    """Saves a config as a model's folder, in an empty working folder."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "model").mkdir()
+    monkeypatch.setattr(model, "_child", lambda: nullcontext(child))
+
+    def save(config, name="model"):
+        child.submit(forget_choices).result()
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.fixture
+def configure(save, monkeypatch, capsys):
+    """Run `quire config --json` on a build that has no kernels until a test gives it some."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(device, "extension", lambda: None)
 
     def run(config, *options):
-        (tmp_path / "model/config.json").write_text(json.dumps(config))
-        status = main(["config", "model", "--json", *options])
+        status = main(["config", "--json", save(config), *options])
         output = capsys.readouterr()
-        return json.loads(output.out) if status == 0 else output.err
+        return SimpleNamespace(status=status, error=output.err, **json.loads(output.out or "{}"))
 
     return run
 
@@ -47,29 +103,41 @@ def lines(text):
             "16,128,64,T,F,F",
             "fp16:fp8_e4m3",
         ),
-        ("gemma2", "--kv-cache-dtype nvfp4", "256,T,T,T,F,F,F", "8,256,64,T,T,F", "bf16:nvfp4"),
-        ("gemma4", "", "256,T,T,T,F,F,F 512,T,T,F,F,F,F", "8,256,64,T,T,F 8,512,64,T,F,F", "bf16"),
-        ("mistral", "--dtype float16", "128,T,T,T,F,F,F", "8,128,64,T,T,F", "fp16"),
-        ("qwen2", "", "128,T,T,F,F,F,F", "8,128,64,T,F,F", "bf16"),
-        ("gpt_oss", "", "64,T,T,T,T,F,F", "8,64,64,T,T,T", "bf16"),
-        ("phi3", "", "96,T,T,F,F,F,F", "8,96,64,T,F,F", "bf16"),
-        ("falcon", "", "64,T,T,F,F,F,F", "32,64,64,T,F,F", "bf16"),
-        ("qwen3_5", "--block-size 16", "256,T,T,F,F,F,F 256,T,T,F,F,F,T", "8,256,16,T,F,F", "bf16"),
-        ("bert", "", "64,F,F,F,F,F,F", "", "fp16"),
+        (LLAMA, "--dtype half -pp 2 --port 9", "128,T,T,F,F,F,F", "16,128,64,T,F,F", "fp16"),
         (
-            "whisper",
+            LLAMA | {"quantization_config": FP8_WEIGHTS},
             "",
-            "64,F,F,F,F,F,F 64,T,F,F,F,F,F 64,T,T,F,F,F,F",
-            "8,64,64,F,F,F 8,64,64,T,F,F",
+            "128,T,T,F,F,F,F",
+            "16,128,64,T,F,F",
             "bf16",
         ),
+        (
+            LLAMA | {"quantization_config": FP8_CACHE},
+            "",
+            "128,T,T,F,F,F,F",
+            "16,128,64,T,F,F",
+            "bf16:fp8_e4m3",
+        ),
+        (GEMMA3, "--language-model-only", "256,T,T,T,F,F,F", "8,256,64,T,T,F", "bf16"),
+        (
+            GEMMA4,
+            "--kv-cache-dtype nvfp4",
+            "256,T,T,T,F,F,F 512,T,T,F,F,F,F",
+            "8,256,64,T,T,F 8,512,64,T,F,F",
+            "bf16:nvfp4",
+        ),
+        (hf("gpt_oss", "GptOssForCausalLM"), "", "64,T,T,T,T,F,F", "8,64,64,T,T,T", "bf16"),
+        (hf("bloom", "BloomForCausalLM"), "", "64,T,T,F,F,F,F", "8,64,64,T,F,F", "bf16"),
+        # vLLM enlarges its blocks until a page holds a linear layer's state.
+        (HYBRID, "--block-size 16", "256,T,T,F,F,F,F", "8,256,64,T,F,F", "bf16"),
+        (hf("bert", "BertModel"), "", "64,F,F,F,F,F,F", "", "fp16"),
     ],
 )
 def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, configure, monkeypatch):
-    config = {"model_type": config} if isinstance(config, str) else config
     report = configure(config, *options.split())
-    assert (report["prefill"], report["decode"]) == (lines(prefill), lines(decode))
-    variables = report["environment"]
+    assert (report.status, report.covered) == (1, False), report.error
+    assert (report.prefill, report.decode) == (lines(prefill), lines(decode))
+    variables = report.environment
     assert variables["QUIRE_DTYPES"] == dtypes
 
     # A build of the written files covers the model, and one without their first line does not.
@@ -78,33 +146,101 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
     kernels = [Kernel(index, "hopper", variant, dtypes) for index, variant in enumerate(variants)]
     monkeypatch.setattr(device, "extension", object)
     monkeypatch.setattr(device, "compiled_kernels", lambda _: kernels)
-    assert configure(config, *options.split())["covered"]
-    if config["model_type"] != "gemma4":  # Its wider kernel lacks only the window.
-        missing = kernels.pop(0).variant
-        report = configure(config, *options.split())
-        assert not report["covered"] and any(str(missing) in gap for gap in report["gaps"])
+    report = configure(config, *options.split())
+    assert (report.status, report.covered) == (0, True)
+    missing = kernels.pop(0).variant
+    report = configure(config, *options.split())
+    assert report.status == 1 and any(str(missing) in gap for gap in report.gaps)
+
+
+def test_a_drafters_layers_count(configure, save):
+    drafter = save(LLAMA | {"head_dim": 64, "num_hidden_layers": 1}, "drafter")
+    eagle = json.dumps({"model": drafter, "method": "eagle", "num_speculative_tokens": 3})
+    report = configure(LLAMA, "--speculative-config", eagle)
+    assert (report.served, report.attention_layers) == (3, 3)
+    assert report.prefill == lines("64,T,T,F,F,F,F 128,T,T,F,F,F,F")
+
+    mtp = ["--speculative-config.method=mtp", "--speculative-config.num_speculative_tokens=1"]
+    assert configure(HYBRID, *mtp, "--force").served == 2
+
+
+def layers_of_a_running_engine(folder):
+    from tests.engine import jobs
+    from vllm_plugin.engine.impl import quire_layers
+
+    options = dict(dtype="bfloat16", load_format="dummy", block_size=16, kv_cache_dtype="fp8")
+    with jobs.engine(folder, jobs.Run(), **options) as llm:
+        layers = quire_layers(llm.llm_engine.vllm_config).values()
+        return len(layers), {spec for layer in layers for spec in layer.impl.specs}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the engine would take the whole GPU")
+def test_the_layers_are_those_of_a_running_engine(save, child):
+    small = dict(vocab_size=512, vocab_size_per_layer_input=512, hidden_size=128)
+    kinds = dict(num_hidden_layers=4, layer_types=2 * ["sliding_attention", "full_attention"])
+    folder = save(GEMMA4 | small | kinds | {"intermediate_size": 128, "num_kv_shared_layers": 2})
+    verdict = child.submit(model._rehearse, [folder, "--block-size=16", "--kv-cache-dtype=fp8"])
+    verdict = verdict.result()
+    assert {layer.block_size for layer in verdict.layers} == {16, 32}
+    running = child.submit(layers_of_a_running_engine, folder).result()
+    assert (verdict.served, set(verdict.layers)) == running
+    assert "no GPU" in verdict.assumes
 
 
 @pytest.mark.parametrize(
     ("config", "options", "cause"),
     [
-        (LLAMA, "--block-size 24", "multiple of 16"),
-        (LLAMA, "--block-size 0", "multiple of 16"),
-        (LLAMA, "-tp 3", "cannot be split"),
-        (LLAMA, "-tp 0", "the least is 1"),
-        ({"model_type": "phi3"}, "--kv-cache-dtype nvfp4", "multiple of 64"),
-        ({"model_type": "deepseek_v3"}, "", "latent attention"),
-        ({"model_type": "mamba"}, "", "no attention layer"),
-        ({"model_type": "no-such-type"}, "", "no-such-type"),
-        (LLAMA | {"hidden_size": "wide"}, "", "hidden_size"),
-        (LLAMA | {"sliding_window": "4096"}, "", "sliding_window '4096'"),
-        (LLAMA | {"v_head_dim": 64.5}, "", "v_head_dim 64.5"),
-        (LLAMA | {"head_dim": 100}, "", "head_size is 100"),
+        (LLAMA, "--block-size 24", "block_size"),
+        (LLAMA | {"head_dim": 100}, "", "head_size"),
+        (LLAMA | {"head_dim": 96}, "--kv-cache-dtype nvfp4", "multiple of 64"),
+        (hf("deepseek_v3", "DeepseekV3ForCausalLM"), "", "MLA"),
+        (hf("deepseek_v4", "DeepseekV4ForCausalLM"), "--kv-cache-dtype fp8", "their own backend"),
+        (hf("mamba2", "Mamba2ForCausalLM"), "", "the model has none"),
     ],
 )
 def test_refusals_name_the_cause_and_write_nothing(config, options, cause, configure, tmp_path):
-    assert cause in configure(config, *options.split())
+    report = configure(config, *options.split())
+    assert (report.status, report.covered) == (2, False)
+    assert cause in report.refusal and cause in report.error
     assert not (tmp_path / "quire-config").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "cause"),
+    [
+        (LLAMA, "--block-size 0", "block_size"),
+        (LLAMA, "-tp 3", "divisible by tensor parallel size"),
+        (LLAMA, "--no-such-option", "--no-such-option"),
+        (LLAMA, "--attention-backend TRITON_ATTN", "another backend"),
+        (hf("mistral", "MistralForCausalLM", sliding_window="4096"), "", "'sliding_window'"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(config, options, cause, configure, tmp_path):
+    report = configure(config, *options.split())
+    assert report.status == 2 and cause in report.error
+    assert not (tmp_path / "quire-config").exists()
+
+
+def test_no_lines_are_offered_for_float32(save, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(device, "extension", object)
+    monkeypatch.setattr(device, "compiled_kernels", lambda _: [])
+    assert main(["config", save(LLAMA), "--dtype", "float32"]) == 1
+    assert "the kernels take bfloat16 and float16" in capsys.readouterr().out
+    assert not (tmp_path / "quire-config").exists()
+
+
+def test_bench_takes_the_same_layers(save, capsys):
+    assert main(["bench", "--list", "--json", save(LLAMA), "-tp", "4", "--max-model-len=99"]) == 0
+    names = [each["name"] for each in json.loads(capsys.readouterr().out)["workloads"]]
+    assert names and all(name.startswith("16:1:128 ") for name in names)
+
+
+@pytest.mark.parametrize("words", ["--max-model-len 99 model", "--check a.conf --no-such-option"])
+def test_an_unknown_option_needs_a_model_before_it(words, capsys):
+    with pytest.raises(SystemExit):
+        main(["config", *words.split()])
+    assert "go after a MODEL" in capsys.readouterr().err
 
 
 def test_a_users_file_is_never_overwritten_silently(configure, tmp_path):
@@ -112,11 +248,11 @@ def test_a_users_file_is_never_overwritten_silently(configure, tmp_path):
     configure(LLAMA)
     annotated = decode.read_text() + "# Mine.\n"
     decode.write_text(annotated)
-    assert "command" in configure(LLAMA)
+    assert configure(LLAMA).command
     assert decode.read_text() == annotated
 
     prefill.unlink()
-    assert "decode.conf exists and differs" in configure(LLAMA, "--block-size", "16")
+    assert "decode.conf exists and differs" in configure(LLAMA, "--block-size", "16").error
     assert decode.read_text() == annotated and not prefill.exists()
     configure(LLAMA, "--block-size", "16", "--force")
     assert [variant.pagesize for variant in read_decode(decode)] == [16]
@@ -124,7 +260,7 @@ def test_a_users_file_is_never_overwritten_silently(configure, tmp_path):
 
 def test_rebuild_command_keeps_paths_as_text(configure, tmp_path):
     folder = tmp_path / "my $(dir); it's"
-    words = shlex.split(configure(LLAMA, "-o", str(folder))["command"].replace("\\\n", ""))
+    words = shlex.split(configure(LLAMA, "-o", str(folder)).command.replace("\\\n", ""))
     assert f"VLLM_CHUNK_PREFILL_CONFIG={folder}/prefill.conf" in words
     assert "--no-deps" in words
 
@@ -176,3 +312,11 @@ def test_help(command):
     text = subprocess.check_output(argv, text=True, cwd=PRESETS.parent)
     assert f"usage: quire {command}" in text
     assert ("--json" if command else "doctor") in text
+
+
+def test_check_loads_neither_vllm_nor_torch():
+    script = (
+        "import sys; sys.modules.update(vllm=None, torch=None); from vllm_plugin.tools import main;"
+        "sys.exit(main(['config', '--check', 'paged_decode_default.conf']))"
+    )
+    assert b"mistakes: 0" in subprocess.check_output([sys.executable, "-c", script])

@@ -26,7 +26,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if name in argv[:1]:
             chosen = import_module(f"{__name__}.{module}")
             chosen.add_arguments(command)
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # Before MODEL, an unknown option's value would have been taken for the model.
+        model = getattr(args, "model", None)
+        if not model or argv.index(model) > argv.index(unknown[0]):
+            hint = "; vLLM's options go after a MODEL" if "model" in args else ""
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        args.serve_options = unknown
     try:
         return int(chosen.run(args))
     except (ValueError, OSError) as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..catalog.variants import QUANTISED_FORMATS
+from . import model
 from .bench import output, report
 from .bench.floor import Ceilings
 from .bench.names import GROUPS, HEAD512, OVERHEADS, PEERS, QUIRE
@@ -14,14 +14,6 @@ from .bench.results import Results
 
 if TYPE_CHECKING:
     from ..core.spec import AttentionSpec
-
-_MODEL_OPTIONS = (
-    "block_size",
-    "dtype",
-    "kv_cache_dtype",
-    "tensor_parallel_size",
-    "trust_remote_code",
-)
 
 
 def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
@@ -106,37 +98,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the floor's arithmetic rate (default: %(default)s, an H100's)",
     )
 
-    add = parser.add_argument_group("with MODEL, as you will give them to vLLM").add_argument
-    add("--block-size", type=at_least(16), metavar="N", help="tokens per page (default: 64)")
-    add("--dtype", type=str.lower, choices=("auto", "bfloat16", "float16"), help="of the queries")
-    add(
-        "--kv-cache-dtype",
-        type=str.lower,
-        choices=("auto", "fp8", *QUANTISED_FORMATS),
-        help="of the cache",
-    )
-    add(
-        "--tensor-parallel-size",
-        "-tp",
-        type=at_least(1),
-        metavar="N",
-        help="time one of N GPUs' share",
-    )
-    add("--trust-remote-code", action="store_true", help="run the model's own config code")
+    model.add_arguments(parser)
 
 
 def _model_layers(args: argparse.Namespace) -> "list[AttentionSpec]":
-    from .model import attention_layers, load_config
-
-    block_size = args.block_size or 64
-    layers = attention_layers(
-        load_config(args.model, bool(args.trust_remote_code)),
-        block_size=block_size,
-        dtype=args.dtype or "auto",
-        kv_cache_dtype=args.kv_cache_dtype or "auto",
-        ranks=args.tensor_parallel_size or 1,
-    )
-    decoders = [layer for layer in layers if layer.causal and layer.block_size == block_size]
+    verdict = model.ask_vllm(args)
+    verdict.raise_refusal(args.model)
+    decoders = [layer for layer in verdict.layers if layer.causal and layer.block_size]
     if not decoders:
         raise ValueError(f"{args.model} has no causal layer with a cache, and only those are timed")
     return decoders
@@ -151,9 +119,8 @@ def _failed(args: argparse.Namespace, results: Results) -> bool:
 
 
 def run(args: argparse.Namespace) -> int:
-    for option in _MODEL_OPTIONS:
-        if getattr(args, option) and not args.model:
-            raise ValueError(f"--{option.replace('_', '-')} describes a MODEL, and none was given")
+    if not args.model and (options := model.serve_options(args)):
+        raise ValueError(f"{options[0]} describes a MODEL, and none was given")
     if args.list and args.output:
         raise ValueError("--list measures nothing, so there is nothing for --output to save")
     output.check_new(args.output)

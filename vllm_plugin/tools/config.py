@@ -1,14 +1,15 @@
-"""`quire config`: the smallest build that serves a model."""
+"""`quire config`: the engine's verdict on a model, and the smallest build that serves it."""
 
 import argparse
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..catalog import config_file
 from ..catalog.config_file import V
-from ..catalog.variants import QUANTISED_FORMATS, DecodeVariant, PrefillVariant
+from ..catalog.variants import DecodeVariant, PrefillVariant
+from . import model
 from .check import check_files
 from .rebuild import UNKNOWN_SOURCE, rebuild_command
 
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 1 if --check finds a mistake, and with 2 if an input is unusable."
+    parser.epilog = (
+        "Exits with 1 if this build does not cover the model or --check finds a mistake, and with "
+        "2 if the model is refused or an input is unusable."
+    )
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name or folder")
     what.add_argument(
@@ -25,36 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="report as JSON")
 
-    model = parser.add_argument_group("with MODEL; the first five as you will give them to vLLM")
-    model.add_argument(
-        "--block-size", type=int, default=64, metavar="N", help="tokens per page (default: 64)"
-    )
-    model.add_argument(
-        "--dtype",
-        type=str.lower,
-        choices=("auto", "bfloat16", "float16"),
-        default="auto",
-        help="of the queries (default: auto, the checkpoint's)",
-    )
-    model.add_argument(
-        "--kv-cache-dtype",
-        type=str.lower,
-        choices=("auto", "fp8", *QUANTISED_FORMATS),
-        default="auto",
-        help="of the cache (default: auto, the queries')",
-    )
-    model.add_argument(
-        "--tensor-parallel-size",
-        "-tp",
-        type=int,
-        default=1,
-        metavar="N",
-        help="GPUs that share each layer (default: 1)",
-    )
-    model.add_argument(
-        "--trust-remote-code", action="store_true", help="run the model's own config code"
-    )
-    model.add_argument(
+    files = parser.add_argument_group("with MODEL")
+    files.add_argument(
         "--output-dir",
         "-o",
         type=Path,
@@ -62,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where prefill.conf and decode.conf go (default: quire-config)",
     )
-    model.add_argument("--force", action="store_true", help="replace files there that differ")
+    files.add_argument("--force", action="store_true", help="replace files there that differ")
+    model.add_arguments(parser)
 
     parser.add_argument_group("with --check").add_argument(
         "--kind",
@@ -84,15 +61,15 @@ def _pending(path: Path, kind: type[V], variants: list[V], force: bool) -> dict[
     return {path: "".join(f"{line}\n" for line in (f"# {config_file.header(kind)}", *variants))}
 
 
-def _describe(layer: "AttentionSpec", block_size: int) -> str:
-    pages = {None: "no cache", block_size: f"block size {block_size}"}
+def _describe(layer: "AttentionSpec") -> str:
     sizes = "/".join(map(str, dict.fromkeys((layer.head_size, layer.head_size_v))))
     parts = (
         f"{layer.num_heads}:{layer.num_kv_heads} heads of {sizes}",
         "causal" if layer.causal else "not causal",
         f"window {layer.window[0] + 1}" if layer.window[0] >= 0 else "",
         "sinks" if layer.sinks else "",
-        pages.get(layer.block_size, f"a multiple of block size {block_size}"),
+        f"block size {layer.block_size}" if layer.block_size else "no cache",
+        f"{layer.format.name} keys and values",
     )
     return ", ".join(filter(None, parts))
 
@@ -101,26 +78,11 @@ def _print_lines(title: str, lines: Sequence[object]) -> None:
     print(title, *(f"  {line}" for line in lines), sep="\n")
 
 
-def _configure(args: argparse.Namespace) -> int:
-    # These load torch, which --check and --help do without.
-    from ..runtime.device import compiled_kernels, extension
-    from . import coverage, model
+def _write_files(args: argparse.Namespace, layers: "list[AttentionSpec]") -> dict[str, Any]:
+    """Returns the report's part about them."""
+    from . import coverage
 
-    if args.tensor_parallel_size < 1:
-        raise ValueError(f"--tensor-parallel-size is {args.tensor_parallel_size}; the least is 1")
-    layers = model.attention_layers(
-        model.load_config(args.model, args.trust_remote_code),
-        block_size=args.block_size,
-        dtype=args.dtype,
-        kv_cache_dtype=args.kv_cache_dtype,
-        ranks=args.tensor_parallel_size,
-    )
     prefill, decode = coverage.minimal_prefill(layers), coverage.minimal_decode(layers)
-    dtypes = coverage.minimal_dtypes(layers)
-    gaps = ["Quire was installed without kernels"]
-    if module := extension():
-        gaps = coverage.gaps(compiled_kernels(module), layers)
-
     folder = args.output_dir.expanduser().absolute()
     prefill_path, decode_path = folder / "prefill.conf", folder / "decode.conf"
     files = _pending(prefill_path, PrefillVariant, prefill, args.force)
@@ -131,32 +93,61 @@ def _configure(args: argparse.Namespace) -> int:
     variables = {
         config_file.PREFILL_VARIABLE: str(prefill_path),
         config_file.DECODE_VARIABLE: str(decode_path),
-        "QUIRE_DTYPES": ",".join(dtypes),
+        "QUIRE_DTYPES": ",".join(coverage.minimal_dtypes(layers)),
     }
-    command = rebuild_command(variables)
+    return {
+        "prefill": [str(variant) for variant in prefill],
+        "decode": [str(variant) for variant in decode],
+        "environment": variables,
+        "command": rebuild_command(variables),
+    }
 
-    described = [_describe(layer, args.block_size) for layer in layers]
-    if args.json:
-        report = {
-            "model": args.model,
-            "layers": described,
-            "covered": not gaps,
-            "gaps": gaps,
-            "prefill": [str(variant) for variant in prefill],
-            "decode": [str(variant) for variant in decode],
-            "environment": variables,
-            "command": command,
-        }
-        print(json.dumps(report, indent=2))
-        return 0
-    _print_lines(f"Attention layers of {args.model}:", described)
+
+def _print_report(report: dict[str, Any]) -> None:
+    served = f"{report['served']} of {report['attention_layers']} attention layers"
+    _print_lines(f"Quire serves {served} of {report['model']}:", report["layers"])
+    gaps = report["gaps"]
     _print_lines(f"This build {'does not cover the model:' if gaps else 'covers the model.'}", gaps)
-    _print_lines(f"\n{prefill_path}:", prefill)
-    _print_lines(f"{decode_path}:", decode or ["(no lines)"])
+    if report["assumes"]:
+        print(report["assumes"])
+    if not (command := report["command"]):
+        return
+    variables = report["environment"]
+    _print_lines(f"\n{variables[config_file.PREFILL_VARIABLE]}:", report["prefill"])
+    _print_lines(f"{variables[config_file.DECODE_VARIABLE]}:", report["decode"] or ["(no lines)"])
     _print_lines("\nTo build these kernels, in place of any that are installed:", [command])
     if UNKNOWN_SOURCE in command:
         print(f"A wheel holds no sources: replace {UNKNOWN_SOURCE} with the path of a checkout.")
-    return 0
+
+
+def _configure(args: argparse.Namespace) -> int:
+    from . import coverage  # Loads torch, which --check and --help do without.
+
+    verdict = model.ask_vllm(args)
+    gaps = [] if verdict.refusal else coverage.installed_gaps(verdict.layers)
+    report = {
+        "model": args.model,
+        "layers": list(dict.fromkeys(map(_describe, verdict.layers))),
+        "served": verdict.served,
+        "attention_layers": verdict.total,
+        "covered": not gaps and not verdict.refusal,
+        "gaps": gaps,
+        "refusal": verdict.refusal or None,
+        "assumes": verdict.assumes or None,
+        "prefill": [],
+        "decode": [],
+        "environment": {},
+        "command": None,
+    }
+    # No line gives a kernel for float32.
+    if layers := [layer for layer in verdict.layers if layer.dtype.itemsize == 2]:
+        report |= _write_files(args, layers)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    verdict.raise_refusal(args.model)
+    if not args.json:
+        _print_report(report)
+    return int(bool(gaps))
 
 
 def run(args: argparse.Namespace) -> int:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch
+
 from ..catalog.config_file import V
 from ..catalog.selection import Kernel, needed_decode, needed_prefill, select
 from ..catalog.variants import DecodeVariant, PrefillVariant
 from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
+from ..runtime import device
 
 
 def _fewest(needs: Iterable[V]) -> list[V]:
@@ -40,3 +43,13 @@ def gaps(kernels: Sequence[Kernel], layers: Sequence[AttentionSpec]) -> list[str
     """Why PyTorch would serve a decode step or a long prompt. Empty if it never would."""
     found = (select(kernels, layer, queries).gap for layer in layers for queries in (MAX_LENGTH, 1))
     return list(dict.fromkeys(filter(None, found)))
+
+
+def installed_gaps(layers: Sequence[AttentionSpec]) -> list[str]:
+    """Of this build on the first GPU or, with none, on a GPU that runs all of it."""
+    if torch.cuda.is_available():
+        gpu = device.device_at(torch.device("cuda:0"))
+        return [gpu.gap] if gpu.gap else gaps(gpu.kernels, layers)
+    if module := device.extension():
+        return gaps(device.compiled_kernels(module), layers)
+    return ["Quire was installed without kernels"]

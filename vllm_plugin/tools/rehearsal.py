@@ -1,0 +1,129 @@
+"""The engine's start, up to where it would read weights. It patches vLLM: see model.py."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from traceback import extract_tb, walk_tb
+from typing import NoReturn
+from unittest import mock
+
+import torch
+from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backends.utils import (
+    get_supported_kv_cache_layouts,
+    resolve_kv_cache_layout,
+)
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, resolve_mamba_block_size
+from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from ..engine import coverage, refusals, selected
+from ..engine.cpu.platform import QuireCpuPlatform
+from ..engine.impl import quire_layers
+from ..engine.metadata import QuireMetadataBuilder
+from ..engine.platforms import honour_the_choice
+from . import hollow
+from .verdict import Verdict
+
+_CPU = torch.device("cpu")
+_NO_GPU = (
+    "There is no GPU here, so this assumes one of compute capability 9.0 that the build has code "
+    "for. The model was built with vLLM's layers for a CPU."
+)
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def _configure(arguments: Sequence[str]) -> VllmConfig:
+    parser = _Parser()  # type: ignore[no-untyped-call]
+    args = make_arg_parser(parser).parse_args(list(arguments))
+    args.model = args.model_tag
+    options = AsyncEngineArgs.from_cli_args(args)
+    options.distributed_executor_backend = "mp"  # Left open, it is checked against the GPUs here.
+    # vLLM would import itself again, in another process, to inspect the architecture.
+    with mock.patch.object(registry, "_run_in_subprocess", lambda job: job()):
+        config: VllmConfig = options.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if not selected(config):
+        raise ValueError("the options select another backend, or VLLM_PLUGINS leaves out quire")
+    return config
+
+
+def _build(config: VllmConfig) -> None:
+    """The model and its drafter, whose layers enter themselves in the config."""
+    init_workspace_manager(_CPU)
+    model = get_model(vllm_config=config)
+    speculation = config.speculative_config
+    if speculation and (name := speculation.speculator_config.speculator_class):
+        speculator = resolve_obj_by_qualname(name)
+        if issubclass(speculator, DraftModelSpeculator):
+            speculator(config, _CPU).load_model(model)
+
+
+def _pages(config: VllmConfig) -> dict[str, KVCacheSpec]:
+    """Each layer's pages, once vLLM has made them fit those of all others."""
+    current_platform.update_block_size_for_backend(config)
+    layers = get_kv_cache_layer_configs(config)
+    if size := resolve_mamba_block_size(config, [layers]):
+        config.cache_config.mamba_block_size = size
+        layers = get_kv_cache_layer_configs(config)
+    layouts = get_supported_kv_cache_layouts(get_current_attn_backends(config))
+    resolve_kv_cache_layout(config, [[each.name for each in layouts]], list(layers.values()))
+    groups = get_global_kv_cache_groups(config, [layers])
+    return {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
+
+
+def _start(config: VllmConfig) -> Verdict:
+    _build(config)
+    coverage.require_a_layer(config)
+    coverage.check_fp8_is_private(config)
+    refusals.check_nvfp4_is_private(config)
+    pages, ours = _pages(config), quire_layers(config)
+    unpaged = KVCacheSpec(block_size=config.cache_config.block_size)
+    for name, layer in ours.items():
+        spec = pages.get(layer.kv_sharing_target_layer_name or name, unpaged)
+        QuireMetadataBuilder(spec, [name], config, _CPU)  # It settles the layer's specs.
+    specs = dict.fromkeys(spec for layer in ours.values() for spec in layer.impl.specs)
+    return Verdict(list(specs), len(ours), len(coverage.attention_layers(config)))
+
+
+def _cause(error: Exception) -> str:
+    text = str(error) or extract_tb(error.__traceback__)[-1].line  # A bare `assert` has none.
+    return f"{text}" if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
+
+
+def _judge(config: VllmConfig) -> Verdict:
+    with set_current_vllm_config(config), hollow.first_rank(config.parallel_config):
+        try:
+            with hollow.no_weights():
+                return _start(config)
+        except (ValueError, AssertionError, NotImplementedError) as error:
+            # From another library, it may be about a stand-in, which is no verdict on the model.
+            *_, (frame, _) = walk_tb(error.__traceback__)
+            if not frame.f_globals["__name__"].startswith(("vllm.", "vllm_plugin.")):
+                raise
+            return Verdict(refusal=_cause(error))
+
+
+def rehearse(arguments: Sequence[str]) -> Verdict:
+    """`arguments` are those of `vllm serve`, the model first."""
+    assumes = _NO_GPU if isinstance(current_platform, QuireCpuPlatform) else ""
+    honour_the_choice(current_platform)
+    try:
+        with hollow.assumed_gpu() if assumes else nullcontext():
+            return replace(_judge(_configure(arguments)), assumes=assumes)
+    except Exception as error:  # A model's code may raise anything.
+        raise ValueError(f"vLLM cannot load {arguments[0]}: {_cause(error)}") from error

@@ -1,0 +1,19 @@
+"""What the engine would make of a model."""
+
+from dataclasses import dataclass, field
+
+from ..core.spec import AttentionSpec
+
+
+@dataclass(frozen=True)
+class Verdict:
+    layers: list[AttentionSpec] = field(default_factory=list)  # Quire's distinct ones, on a rank.
+    served: int = 0  # Of the attention layers, a drafter's included.
+    total: int = 0
+    refusal: str = ""  # Empty if the engine starts.
+    assumes: str = ""  # Empty on a GPU.
+
+    def raise_refusal(self, model: str) -> None:
+        if self.refusal:
+            message = f"vLLM would refuse to serve {model} with Quire: {self.refusal}"
+            raise ValueError(f"{message}\n{self.assumes}".strip())
