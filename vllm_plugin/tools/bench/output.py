@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 
 from ... import __version__
@@ -26,7 +27,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> 
 
 
 def machine(gpu: str) -> dict[str, str]:
-    versions = {name: each.version for name in _PACKAGES for each in distributions(name=name)}
+    # Of several copies on the path, Python imports the first.
+    versions = {
+        name: each.version for name in _PACKAGES for each in islice(distributions(name=name), 1)
+    }
     date = datetime.now(UTC).date().isoformat()
     return {"gpu": gpu, "date": date, "quire": __version__, **versions}
 
