@@ -142,7 +142,7 @@ def test_the_exact_variant_wins_over_those_that_cover_it(spec):
 
 def test_hopper_wins_where_it_is_offered():
     assert select(DEFAULT, layer(), 100).prefill.tier == "hopper"
-    assert select(portable, layer(), 100).prefill.tier == "portable"
+    assert select(PORTABLE, layer(), 100).prefill.tier == "portable"
 
 
 def test_prefill_is_launched_only_when_a_request_may_outgrow_the_decode_tile():

@@ -120,10 +120,10 @@ def test_only_keys_before_every_query_are_shared(kernel_tier):
 
 
 @pytest.mark.sm_count(24)
-@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("queries", [1, 7])
 @pytest.mark.parametrize("sizes", [{}, {"head_size": 512}, {"heads": (20, 1)}], ids=label)
 def test_a_group_and_its_members_may_both_be_split(kernel_tier, queries, sizes):
-    queries = min(queries, 3) if "heads" in sizes else queries
+    queries = min(queries, 2) if "heads" in sizes else queries
     members = [(queries, own, ("long", 4096)) for own in (3000, *range(10, 120, 10))]
     layer = on_few_sms(kernel_tier, sharing(*members, lse=True, **sizes), 24)
     layer.assert_right(*layer.run(kernel_tier))

@@ -16,7 +16,14 @@ def test_a_plan_names_its_kernels_groups_and_splits(tier):
     requests = [(1, 4100)] * 3 + [(1, 6000), (1, 4100), (0, 0), (40, 90)]
     prefixes = [[("system", 256)]] * 3 + [[], [("system", 256)], [], []]
     plan = Layer(Case(requests, (4, 1), prefixes=prefixes), tier.place).plan()
-    assert str(plan).splitlines() == []
+    assert str(plan).splitlines() == [
+        "prefill kernel 128,true,true,true,true,true,true (hopper, bf16) on 3 blocks",
+        "  shared by requests 0-2, 4: 4 tokens against keys 0 to 4096, in up to 2 pieces",
+        "  request 6: 40 tokens against keys 0 to 90",
+        "decode kernel 8,128,16,true,true,true (portable, bf16) on 8 blocks",
+        "  requests 0-2, 4: 1 token against keys 4096 to 4100",
+        "  request 3: 1 token against keys 0 to 6000, in up to 8 pieces",
+    ]
 
 
 @on_hopper

@@ -59,7 +59,7 @@ def _work(job: Any, pieces: int) -> str:
 
 def _jobs(schedule: Schedule, jobs: list[Any], pieces: Iterable[int]) -> Iterator[str]:
     """Each group has a line, and requests with the same work have one together."""
-    alike = defaultdict(list)
+    alike: dict[str, list[int]] = defaultdict(list)
     for job, count in zip(jobs, pieces, strict=True):
         if job.rows.grouped:
             yield f"  shared by {_requests(schedule.requests_of(job))}: {_work(job, count)}"
