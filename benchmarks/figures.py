@@ -155,6 +155,7 @@ def cache_speeds(files: Files) -> str:
 
     lines = [
         ["`fp8`", *speeds(KERNELS, "fp8")],
+        ["`anchored`", *speeds(KERNELS, "anchored")],
         ["`nvfp4`, head-major pages as in vLLM", *speeds(HEAD_MAJOR, "nvfp4")],
         ["`nvfp4`, token-major pages", *speeds(KERNELS, "nvfp4")],
     ]

@@ -73,6 +73,8 @@ CONTESTS = {
     "long": _long("auto", "auto"),
     "long-fp8": _long("fp8", "fp8"),
     "long-nvfp4": _long("nvfp4", "auto"),
+    "long-anchored": _long("anchored", "auto"),
+    "long-int4": _long("anchored", "int4_per_token_head"),  # Against a small format of vLLM's own.
 }
 # A lone request and a full batch, so that what vLLM compiles on first use is not timed.
 WARM_UP = (Load(((K, 8),)), Load(128 * ((64, 8),), prefix=K))

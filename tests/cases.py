@@ -14,6 +14,8 @@ import torch
 from tests import oracle
 from vllm_plugin import (
     AttentionSpec,
+    anchored_bytes,
+    anchored_views,
     flash_attn_varlen_func,
     nvfp4_views,
     plan_attention,
@@ -23,7 +25,9 @@ from vllm_plugin import (
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2, NVFP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8
-QUANTISED = (E4M3, E5M2, NVFP4)
+ANCHORED = torch.int8
+BLOCK_SCALED = (NVFP4, ANCHORED)
+QUANTISED = (E4M3, E5M2, *BLOCK_SCALED)
 CANARY = 0xA5
 
 
@@ -137,24 +141,44 @@ class Layer:
     def _store_keys_and_values(self, keys):
         case, spec = self.case, self.spec
         parts, self.exact = [], []
-        for make, size in ((case.k, spec.head_size), (case.v, spec.head_size_v)):
+        for side, (make, size) in enumerate(((case.k, spec.head_size), (case.v, spec.head_size_v))):
             each = [self._values(make, count, spec.num_kv_heads, size) for count in keys]
             for request, first, columns in self._repeated_runs():
                 keys_there = slice(columns.start * case.block_size, columns.stop * case.block_size)
                 each[request][keys_there] = each[first][keys_there]
             x = torch.cat([torch.empty(0, spec.num_kv_heads, size, device=self.place), *each])
-            parts.append(oracle.plain_nvfp4(x) if case.kv == NVFP4 else (x.to(spec.kv_dtype),))
-            exact = oracle.nvfp4_values(*parts[-1]) if case.kv == NVFP4 else parts[-1][0].double()
+            stored, exact = self._encode(x, side, keys)
+            parts.append(stored)
             self.exact.append(exact)
 
         live, slots, shape = self._place_keys()
         pools = [
             self._pools(shape, k_part, v_part, live, slots)
-            for k_part, v_part in zip(*parts, strict=True)
+            for k_part, v_part in zip(*parts, strict=False)
         ]
         self.tensors["k"], self.tensors["v"] = pools[0]
-        if case.kv == NVFP4:
+        if case.kv in BLOCK_SCALED:
             self.tensors["block_scales"] = pools[1]
+        if case.kv == ANCHORED:
+            anchors = parts[0][2]
+            pool = anchors.new_full((shape[0], 1, *anchors.shape[1:]), math.nan)
+            pool[slots // shape[1], 0] = anchors[live]
+            self.tensors["block_scales"] += (pool,)
+
+    def _encode(self, x, side, keys):
+        """The tensors that store keys or values, and what they stand for."""
+        kv = self.spec.kv_dtype
+        if kv == NVFP4:
+            stored = oracle.plain_nvfp4(x)
+            return stored, oracle.nvfp4_values(*stored)
+        if kv != ANCHORED:
+            return (x.to(kv),), x.to(kv).double()
+        if side == 1:
+            data, scales = oracle.plain_nvfp4(x, oracle.WIDE_SCALES)
+            return (data.view(kv), scales), oracle.nvfp4_values(data, scales, oracle.WIDE_SCALES)
+        offsets = torch.cat([torch.arange(count) for count in (0, *keys)]) % self.case.block_size
+        stored = oracle.plain_anchored(x, x[torch.arange(len(x)) - offsets])
+        return stored, oracle.anchored_keys(*stored)
 
     def _repeated_runs(self):
         """(request, the first request that has the same run, its columns)"""
@@ -199,7 +223,7 @@ class Layer:
         case, heads, widths = self.case, k.shape[1], (k.shape[2], v.shape[2])
 
         def pool(width):
-            garbage = 0xFF * (case.garbage != 0) if case.kv == NVFP4 else case.garbage
+            garbage = 0xFF * (case.garbage != 0) if case.kv in BLOCK_SCALED else case.garbage
             whole = torch.tensor(garbage).to(k.dtype).to(self.place).expand(*shape, heads, width)
             if case.layout == "head":
                 return whole.transpose(-2, -3).contiguous().transpose(-2, -3)
@@ -306,6 +330,9 @@ class Layer:
 
 def empty_cache(kv, pages, heads, head_size, place, block_size=16):
     """(k, v, block scales) in vLLM's layout, with 0x55 in every byte."""
+    if kv == ANCHORED:
+        shape = (pages, heads, block_size, anchored_bytes(block_size, head_size))
+        return anchored_views(torch.full(shape, 0x55, dtype=kv, device=place), head_size)
     width = head_size * 9 // 16 if kv == NVFP4 else head_size * kv.itemsize
     pool = torch.full((pages, block_size, 2 * heads, width), 0x55, dtype=torch.uint8, device=place)
     if kv == NVFP4:
@@ -316,7 +343,7 @@ def empty_cache(kv, pages, heads, head_size, place, block_size=16):
 def read_back(tier, k, v, queries, **arguments):
     """Each token's own V, through a window of one key, by requests of `queries` tokens."""
     pages, block_size, heads, _ = k.shape
-    tokens, size = pages * block_size, v.shape[-1] * (2 if v.dtype == NVFP4 else 1)
+    tokens, size = pages * block_size, v.shape[-1] * (2 if v.dtype in BLOCK_SCALED else 1)
     starts = torch.arange(0, tokens + 1, queries, dtype=torch.int32, device=tier.place)
     table = torch.arange(pages, dtype=torch.int32, device=tier.place).repeat(len(starts) - 1, 1)
     q = torch.zeros(tokens, heads, size, dtype=BF16, device=tier.place)

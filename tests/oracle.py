@@ -8,6 +8,9 @@ import torch
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
 # Unsigned E4M3 is torch's float8_e4m3fn up to 0x7E, and carries on to 480.
 SCALES = [*torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).tolist(), 480.0]
+# E5M3 is the top of a positive float16. The anchored cache stops at 10,240.
+WIDE_SCALES = (torch.arange(0xE3, dtype=torch.int16) * 128).view(torch.float16).tolist()
+HADAMARD = [[(-1.0) ** (row & column).bit_count() for column in range(64)] for row in range(64)]
 
 # Of a row's length. Rounding weights and outputs to bfloat16 costs about 0.0023.
 TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 2e-5}
@@ -79,36 +82,39 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(*as_bytes, atol=0, rtol=0)
 
 
-def nvfp4_values(data, scales):
+def nvfp4_values(data, scales, table=2 * SCALES):
+    data = data.view(torch.uint8)
     nibbles = torch.stack([data % 16, data // 16], dim=-1).flatten(-2).long()
-    grid, sizes = (torch.tensor(x, device=data.device).double() for x in (E2M1, SCALES))
+    grid, sizes = (torch.tensor(x, device=data.device).double() for x in (E2M1, table))
     values = grid[nibbles % 8] * (1 - 2 * (nibbles // 8))
-    return values * sizes[scales.long() % 128].repeat_interleave(16, -1)
+    return values * sizes[scales.long()].repeat_interleave(16, -1)
 
 
-def plain_nvfp4(x):
+def plain_nvfp4(x, table=SCALES[:127]):
     """Textbook NVFP4, with the scale that maps a block's largest value to 6."""
     blocks = x.float().unflatten(-1, (-1, 16))
-    scales = (blocks.abs().amax(-1) / 6).to(torch.float8_e4m3fn)
-    ratio = (blocks.abs() / scales.float()[..., None]).nan_to_num(0.0)
+    sizes = torch.tensor(table, device=x.device)
+    scales = torch.bucketize(blocks.abs().amax(-1) / 6, (sizes[1:] + sizes[:-1]) / 2)
+    ratio = (blocks.abs() / sizes[scales][..., None]).nan_to_num(0.0)
     grid = torch.tensor(E2M1, device=x.device)
     codes = torch.bucketize(ratio.contiguous(), (grid[1:] + grid[:-1]) / 2) + 8 * (blocks < 0)
     codes = codes.flatten(-2).to(torch.uint8)
-    return codes[..., 0::2] + 16 * codes[..., 1::2], scales.view(torch.uint8)
+    return codes[..., 0::2] + 16 * codes[..., 1::2], scales.to(torch.uint8)
 
 
 def nearest_even(grid, x):
     return min(range(len(grid)), key=lambda code: (abs(grid[code] - float(x)), code % 2))
 
 
-def written_nvfp4_block(block):
+def written_nvfp4_block(block, table=SCALES[:127]):
     """The 8 data bytes and the scale byte that the writers must make of 16 float32 values."""
-    x = [np.float32(0.0 if math.isnan(each) else min(max(each, -2688), 2688)) for each in block]
-    first = nearest_even(SCALES[:127], max(map(abs, x)) / np.float32(6))
+    top = 6 * table[-1]
+    x = [np.float32(0.0 if math.isnan(each) else min(max(each, -top), top)) for each in block]
+    first = nearest_even(table, max(map(abs, x)) / np.float32(6))
     fits = []
     for offset in (0, -1, 1, 2, 3, 4, 5):
-        byte = min(max(first + offset, 0), 0x7E)
-        scale, error = np.float32(SCALES[byte]), np.float32(0)
+        byte = min(max(first + offset, 0), len(table) - 1)
+        scale, error = np.float32(table[byte]), np.float32(0)
         codes = [nearest_even(E2M1, min(abs(each) / scale, 6)) if scale else 0 for each in x]
         for code, each in zip(codes, x, strict=True):
             miss = np.float32(E2M1[code]) * scale - abs(each)
@@ -117,3 +123,37 @@ def written_nvfp4_block(block):
     _, codes, byte = min(fits, key=lambda fit: fit[0])
     nibbles = [code + 8 * int(np.signbit(each)) for code, each in zip(codes, x, strict=True)]
     return [low + 16 * high for low, high in zip(nibbles[::2], nibbles[1::2], strict=True)], byte
+
+
+def rotated(x):
+    """Each 64 channels times the Hadamard matrix, in float64: (..., blocks, 64)."""
+    x = x.double()
+    return x.unflatten(-1, (-1, 64)) @ x.new_tensor(HADAMARD)
+
+
+def anchored_keys(data, factors, anchors):
+    """The keys that these bytes stand for. `anchors` broadcasts to them."""
+    stored = data.view(torch.uint8).unflatten(-1, (-1, 48)).long()
+    last = sum(stored[..., 16 * i : 16 * i + 16] // 64 * 4**i for i in range(3))
+    levels = torch.cat([stored % 64, last], -1) - 32
+    pairs = factors.view(torch.float16).double()
+    step, share = pairs[..., 0::2, None], pairs[..., 1::2, None]
+    blocks = step * levels + share * anchors.double().unflatten(-1, (-1, 64))
+    return rotated(blocks.flatten(-2)).flatten(-2)
+
+
+def plain_anchored(keys, firsts):
+    """(data, factors, anchors) of keys whose pages start with `firsts`, fitted in float64."""
+    blocks, anchors = rotated(keys) / 64, (rotated(firsts) / 64).half()
+    base = anchors.double()
+    share = torch.linalg.vecdot(blocks, base) / torch.linalg.vecdot(base, base)
+    share = share.nan_to_num(0.0).clamp(-2, 2).half()[..., None]
+    rest = blocks - share * base
+    largest = rest.gather(-1, rest.abs().argmax(-1, keepdim=True))
+    steps = torch.stack([largest / -reach for reach in (32, 31.5, 32.5, 31, 33)]).half()
+    levels = (rest / steps).nan_to_num(0.0).round().clamp(-32, 31)
+    best = (levels * steps - rest).square().sum(-1, keepdim=True).argmin(0, keepdim=True)
+    step, codes = steps.take_along_dim(best, 0)[0], levels.take_along_dim(best, 0)[0].long() + 32
+    tops = torch.cat([codes[..., 48:] // 4**i % 4 for i in range(3)], -1)
+    data = (codes[..., :48] + 64 * tops).to(torch.uint8).flatten(-2).view(torch.int8)
+    return data, torch.cat([step, share], -1).flatten(-2).view(torch.uint8), anchors.flatten(-2)

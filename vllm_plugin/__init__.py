@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from .api.attention import plan_attention as plan_attention
     from .api.attention import run_attention as run_attention
     from .api.attention import workspace_bytes as workspace_bytes
+    from .api.cache import anchored_bytes as anchored_bytes
+    from .api.cache import anchored_views as anchored_views
     from .api.cache import nvfp4_views as nvfp4_views
     from .api.cache import write_kv_cache as write_kv_cache
     from .api.flash import flash_attn_varlen_func as flash_attn_varlen_func
@@ -28,6 +30,8 @@ _MODULES = {
     "AttentionSpec": "core.spec",
     "FallbackError": "core.errors",
     "IndexFault": "core.errors",
+    "anchored_bytes": "api.cache",
+    "anchored_views": "api.cache",
     "flash_attn_func": "api.flash_batch",
     "flash_attn_varlen_func": "api.flash",
     "flash_attn_with_kvcache": "api.flash_cache",

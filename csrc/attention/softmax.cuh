@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/fragments.cuh"
+#include "cache/formats.cuh"
 #include "ptx/arithmetic.cuh"
 #include "schedule/piece.cuh"
 
@@ -37,7 +38,6 @@ class Softcap {
   float cap_, inverse_;
 };
 
-// `Kernel::kGain` undoes the cache format's power of two.
 template <class Kernel, class Fragment>
 class Softmax {
   using Variant = typename Kernel::Variant;
@@ -115,7 +115,8 @@ class Softmax {
   QUIRE_DEVICE float scale_of(int request) const {
     const int head = piece_->kv_head;
     return params_->softmax_scale * params_->q_descale.at(request, head, 1) *
-           params_->k_descale.at(request, head, 1) * (Kernel::kGain * kLog2E);
+           params_->k_descale.at(request, head, 1) *
+           (kScoreGain<typename Kernel::T, typename Kernel::Format> * kLog2E);
   }
 
   QUIRE_DEVICE bool scales_differ() const {

@@ -51,6 +51,7 @@ struct BlockTable {
 struct Cache {
   View k, v;
   View k_scales, v_scales;  // Of a block-scaled format.
+  View anchors;             // Of the anchored format: one row to a page and head.
   int pages, page_size;
 };
 

@@ -151,6 +151,72 @@ struct Nvfp4 {
   }
 };
 
+// Values are as NVFP4's, but their scales are E5M3: fp16's top bits, with its range.
+//
+// Keys are rotated, 64 channels at a time; see rotation.cuh. Each such block is a share of the
+// page's anchor plus a step times 6-bit levels. Queries are rotated alike, and meet keys in fp16.
+struct Anchored {
+  using Code = Nvfp4::Code;
+  using Scale = Minifloat<5, 3, 0xE2>;
+  static constexpr const char* kName = "anchored";
+  static constexpr int kPairs = 4;
+  static constexpr bool kBlockScaled = true;
+  template <class T>
+  static constexpr float kGain = std::is_same_v<T, Bf16> ? 1 << 14 : 1;
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t scales(uint32_t low, uint32_t high, int byte) {
+    const uint32_t codes = ptx::permute(low, high, 0x4400 + byte * 0x1111) & 0x00FF00FF;
+    const uint32_t bits = codes << (T::kMantissa - Scale::kMantissa);
+    if constexpr (std::is_same_v<T, Fp16>) return bits;
+    return times_power_of_two<T>(times_power_of_two<T>(bits, 112), 112);
+  }
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t spread(uint32_t word, int j) {
+    return at_size<T>(Nvfp4::spread<T>(word, j));
+  }
+
+  template <class T>
+  static QUIRE_DEVICE uint32_t in_order(uint32_t word, int j) {
+    return at_size<T>(Nvfp4::in_order<T>(word, j));
+  }
+
+  static constexpr int kBlock = 64, kZero = 32;  // A level is its code less kZero.
+  static constexpr float kMaxKey = 57344;
+
+  // Four levels of a quarter of a block, as fp16, from the same word of its three chunks. Chunk i
+  // has quarter i in the low six bits of its bytes, and two bits of the last quarter above them.
+  static QUIRE_DEVICE uint2 levels(const uint32_t (&words)[3], int quarter) {
+    const auto blend = [](uint32_t mask, uint32_t a, uint32_t b) { return b ^ (a ^ b) & mask; };
+    const uint32_t bytes =
+        quarter < 3
+            ? words[quarter]
+            : blend(0x0F0F0F0F, blend(0x03030303, words[0] >> 6, words[1] >> 4), words[2] >> 2);
+    const auto pair = [&](uint32_t selector) {  // 0x6400 is 1024, whose last bit is worth 1.
+      const uint32_t raised = ptx::permute(bytes & 0x3F3F3F3F, 0x64, selector);
+      return ptx::multiply_add_fp16(raised, 0x3C003C00, (0xE400u + kZero) * 0x10001u);
+    };
+    return {pair(0x4140), pair(0x4342)};
+  }
+
+ private:
+  // An fp16 scale has no room for the power of two that converts the values.
+  template <class T>
+  static QUIRE_DEVICE uint32_t at_size(uint32_t pair) {
+    return std::is_same_v<T, Fp16> ? times_power_of_two<T>(pair, T::kBias - Code::kBias) : pair;
+  }
+};
+
+template <class Format>
+constexpr bool kAnchored = std::is_same_v<Format, Anchored>;
+
+// The type in which keys meet queries of type T, and the factor that their product then lacks.
+template <class T, class Format>
+using KeyType = std::conditional_t<kAnchored<Format>, Fp16, T>;
+template <class T, class Format>
+constexpr float kScoreGain = kAnchored<Format> ? Anchored::kBlock : Format::template kGain<T>;
+
 template <class Format>
 constexpr bool kQuantised = !std::is_same_v<Format, Native>;
 

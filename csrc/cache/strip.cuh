@@ -28,7 +28,7 @@ struct alignas(1024) Tile {
 // would not stop a stale NaN.
 template <bool kWhole>
 struct StripSource {
-  const char *data, *scales;
+  const char *data, *scales, *anchor;
   unsigned stride, scale_stride;
   Range rows;
   int columns;
@@ -37,10 +37,15 @@ struct StripSource {
     return kWhole || (rows.holds(row, 1) && column < columns);
   }
 
+  QUIRE_DEVICE bool any_live(int column) const {
+    return kWhole || (rows.overlaps(0, kStripKeys) && column < columns);
+  }
+
   // A later strip of the same page.
   QUIRE_DEVICE StripSource from(unsigned row) const {
     return {data + uint64_t(row) * stride,
             scales + uint64_t(row) * scale_stride,
+            anchor,
             stride,
             scale_stride,
             {rows.begin - int(row), rows.end - int(row)},
@@ -94,6 +99,7 @@ class StripSources {
                                       int size) const {
     return {data.row(page_, token_, head_) + stored_bytes<Format>(column),
             Format::kBlockScaled ? scales.row(page_, token_, head_) + column / 16 : nullptr,
+            kAnchored<Format> ? params_.cache.anchors.row(page_, 0, head_) : nullptr,
             unsigned(data.token_stride),
             unsigned(scales.token_stride),
             rows_,
@@ -118,6 +124,10 @@ QUIRE_DEVICE void prefetch_strips(const AttentionParams& params, int page, int t
   if constexpr (Format::kBlockScaled) {
     ptx::prefetch_line((keys ? cache.k_scales : cache.v_scales).row(page, token, head));
   }
+  if constexpr (kAnchored<Format>) {
+    const int at = 64 * lane_id();
+    if (at < params.layer.head_size) ptx::prefetch_line(cache.anchors.row(page, 0, head) + 2 * at);
+  }
 }
 
 // Starts copying a strip's values to `target(row, chunk)`. Up to eight lanes read a row together.
@@ -136,6 +146,20 @@ QUIRE_DEVICE void copy_strip(const Source& source, unsigned lane, Target target)
       ptx::copy_async<16>(target(row, chunk), from + uint64_t(down) * source.stride + across * 16,
                           source.live(row, chunk * 8 * Format::kPairs));
     }
+  }
+}
+
+// Starts copying a strip's scales to `target(row, word)`. A word is for 64 columns.
+template <int kWords, class Source, class Target>
+QUIRE_DEVICE void copy_scales(const Source& source, unsigned lane, Target target) {
+  const unsigned row = lane % kStripKeys;
+  QUIRE_UNROLL
+  for (int pair = 0; pair < kWords; pair += 2) {
+    const unsigned word = pair + lane / kStripKeys;
+    if (int(word) >= kWords) continue;
+    ptx::copy_async<4>(target(row, word),
+                       source.scales + uint64_t(row) * source.scale_stride + 4 * word,
+                       source.live(row, 64 * word));
   }
 }
 
@@ -165,15 +189,8 @@ struct Strip {
   template <class Source>
   QUIRE_DEVICE void fetch(const Source& source, unsigned lane) {
     copy_strip<Format, kColumns>(source, lane, [this](int row, int at) { return chunk(row, at); });
-    const unsigned row = lane % kStripKeys;
-    QUIRE_UNROLL
-    for (int pair = 0; pair < kScaleWords; pair += 2) {
-      const unsigned word = pair + lane / kStripKeys;
-      if (int(word) >= kScaleWords) continue;
-      ptx::copy_async<4>(scales(row, 2 * word),
-                         source.scales + uint64_t(row) * source.scale_stride + 4 * word,
-                         source.live(row, 64 * word));
-    }
+    copy_scales<kScaleWords>(source, lane,
+                             [this](unsigned row, unsigned word) { return scales(row, 2 * word); });
   }
 
   // Converts the strip into 16 rows of a tile, once for all the queries of a prefill block.

@@ -2,7 +2,7 @@
 // Several warps take its strips in turn.
 #pragma once
 
-#include "cache/strip.cuh"
+#include "cache/anchored_strip.cuh"
 
 namespace quire {
 
@@ -45,7 +45,9 @@ struct TileCopy {
   using Target = Tile<kKeys, kColumns>;
   static constexpr int kStrips = kKeys / kStripKeys;
 
-  std::conditional_t<kQuantised<Format>, Strip<Format, kColumns>, char> staged[kStrips];
+  using Stored = std::conditional_t<kOperand == Operand::kKeys, KeyStrip<Format, kColumns>,
+                                    Strip<Format, kColumns>>;
+  std::conditional_t<kQuantised<Format>, Stored, char> staged[kStrips];
 
   // `tile` is used only if the format is native.
   QUIRE_DEVICE void fetch(const AttentionParams& params, const Piece& piece, const Pages& pages,

@@ -39,16 +39,17 @@ QUIRE_DEVICE uint64_t encode_fp8(const float (&values)[8]) {
   return codes;
 }
 
-struct Nvfp4Group {
+struct Fp4Group {
   uint64_t codes;
   uint8_t scale;
 };
 
+template <class Scale>
 struct BlockScale {
   float value, inverse;
 
   explicit QUIRE_DEVICE BlockScale(int code)
-      : value(Nvfp4::Scale::decode(code)), inverse(code ? ptx::reciprocal(value) : 0) {}
+      : value(Scale::decode(code)), inverse(code ? ptx::reciprocal(value) : 0) {}
 
   // One correction puts the product on the same side of every E2M1 tie as the true quotient.
   QUIRE_DEVICE float divide(float magnitude) const {
@@ -59,9 +60,9 @@ struct BlockScale {
 
 // The scale that puts the largest value at 6 is often not the best, since E2M1 has nothing
 // between 4 and 6. This tries its neighbours too, and keeps the least squared error.
-QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
+template <class Scale>
+QUIRE_DEVICE Fp4Group encode_fp4(const float (&values)[16]) {
   using Code = Nvfp4::Code;
-  using Scale = Nvfp4::Scale;
   const float top = Code::decode(Code::kMaxCode), limit = top * Scale::decode(Scale::kMaxCode);
   float magnitudes[16], largest = 0;
   QUIRE_UNROLL
@@ -71,12 +72,12 @@ QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
   }
 
   const int nearest = Scale::encode(largest / top);
-  Nvfp4Group group = {};
+  Fp4Group group = {};
   float least_error = INFINITY;
   for (int attempt = 0; attempt < 7; ++attempt) {
     const int step = attempt < 2 ? -attempt : attempt - 1;  // 0, -1, 1, 2, ...
     const int candidate = least(most(nearest + step, 0), int(Scale::kMaxCode));
-    const BlockScale scale(candidate);
+    const BlockScale<Scale> scale(candidate);
     float error = 0;
     QUIRE_UNROLL
     for (const float magnitude : magnitudes) {
@@ -86,7 +87,7 @@ QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
     if (error < least_error) group.scale = candidate, least_error = error;
   }
 
-  const BlockScale best(group.scale);
+  const BlockScale<Scale> best(group.scale);
   QUIRE_UNROLL
   for (int i = 0; i < 16; ++i) {
     const uint32_t code = Code::encode(best.divide(magnitudes[i]));
@@ -95,43 +96,63 @@ QUIRE_DEVICE Nvfp4Group encode_nvfp4(const float (&values)[16]) {
   return group;
 }
 
+// Where this block's token goes. `token` is -1 if that is nowhere in the cache.
+struct Slot {
+  int64_t given;
+  int page = 0, token = -1;
+
+  explicit QUIRE_DEVICE Slot(const WriteParams& params) : given(params.slots[blockIdx.x]) {
+    const Cache& cache = params.cache;
+    const int pages = params.page_limit ? least(*params.page_limit, cache.pages) : cache.pages;
+    if (given < 0 || given >= int64_t(pages) * cache.page_size) return;
+    page = int(given / cache.page_size), token = int(given % cache.page_size);
+  }
+
+  // Whether it may be written. If not, and it is not the padding's -1, that is reported.
+  QUIRE_DEVICE bool checked(const WriteParams& params) const {
+    if (token < 0 && given != -1) report(params.fault, FaultKind::kSlot, -1, blockIdx.x, given);
+    return token >= 0;
+  }
+};
+
+// One thread's values, of a key or of a value.
+template <class T, class Format>
+QUIRE_DEVICE void write_group(const WriteParams& params, const Slot& slot, bool key, int head,
+                              int group) {
+  constexpr int kCount = kValues<Format>;
+  const Cache& cache = params.cache;
+  const char* row = (key ? params.key : params.value).row(0, blockIdx.x, head);
+  const uint4* from = reinterpret_cast<const uint4*>(row) + group * (kCount / 8);
+  char* to = (key ? cache.k : cache.v).row(slot.page, slot.token, head);
+  if constexpr (kQuantised<Format>) {
+    float values[kCount];
+    load_scaled<T>(values, from, (key ? params.k_scale : params.v_scale).at(0, head, 1));
+    if constexpr (Format::kBlockScaled) {
+      const Fp4Group encoded = encode_fp4<typename Format::Scale>(values);
+      reinterpret_cast<uint64_t*>(to)[group] = encoded.codes;
+      (key ? cache.k_scales : cache.v_scales).row(slot.page, slot.token, head)[group] =
+          encoded.scale;
+    } else {
+      reinterpret_cast<uint64_t*>(to)[group] = encode_fp8<typename Format::Code>(values);
+    }
+  } else {
+    reinterpret_cast<uint4*>(to)[group] = *from;
+  }
+}
+
 // One block for each token.
 template <class T, class Format>
 __global__ void __launch_bounds__(kMaxThreads)
     write_cache(const __grid_constant__ WriteParams params) {
-  constexpr int kCount = kValues<Format>;
   ptx::await_and_release();
-  const Cache& cache = params.cache;
-  const int64_t slot = params.slots[blockIdx.x];
-  const int pages = params.page_limit ? least(*params.page_limit, cache.pages) : cache.pages;
-  if (slot < 0 || slot >= int64_t(pages) * cache.page_size) {
-    if (slot != -1) report(params.fault, FaultKind::kSlot, -1, blockIdx.x, slot);
-    return;
-  }
-  const int page = int(slot / cache.page_size), token = int(slot % cache.page_size);
-  const int key_groups = params.head_size / kCount,
-            groups = key_groups + params.head_size_v / kCount;
+  const Slot slot(params);
+  if (!slot.checked(params)) return;
+  const int key_groups = params.head_size / kValues<Format>,
+            groups = key_groups + params.head_size_v / kValues<Format>;
 
   for (int i = threadIdx.x; i < params.kv_heads * groups; i += blockDim.x) {
-    const int head = i / groups;
     const bool key = i % groups < key_groups;
-    const int group = i % groups - (key ? 0 : key_groups);
-    const char* row = (key ? params.key : params.value).row(0, blockIdx.x, head);
-    const uint4* from = reinterpret_cast<const uint4*>(row) + group * (kCount / 8);
-    char* to = (key ? cache.k : cache.v).row(page, token, head);
-    if constexpr (kQuantised<Format>) {
-      float values[kCount];
-      load_scaled<T>(values, from, (key ? params.k_scale : params.v_scale).at(0, head, 1));
-      if constexpr (Format::kBlockScaled) {
-        const Nvfp4Group encoded = encode_nvfp4(values);
-        reinterpret_cast<uint64_t*>(to)[group] = encoded.codes;
-        (key ? cache.k_scales : cache.v_scales).row(page, token, head)[group] = encoded.scale;
-      } else {
-        reinterpret_cast<uint64_t*>(to)[group] = encode_fp8<typename Format::Code>(values);
-      }
-    } else {
-      reinterpret_cast<uint4*>(to)[group] = *from;
-    }
+    write_group<T, Format>(params, slot, key, i / groups, i % groups - (key ? 0 : key_groups));
   }
 }
 

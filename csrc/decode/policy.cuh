@@ -1,7 +1,7 @@
 // The shape of a decode block: its warps, and the ring of stages that each of them fills.
 #pragma once
 
-#include "cache/strip.cuh"
+#include "cache/anchored_strip.cuh"
 #include "ptx/barrier.cuh"
 
 namespace quire::portable {
@@ -17,6 +17,8 @@ struct StripPair {
   using Side = Strip<Format, kJoined ? 2 * kColumns : kColumns>;
 
   Side sides[kJoined ? 1 : 2];
+
+  QUIRE_DEVICE Side& side(bool values) { return sides[values]; }
 
   QUIRE_DEVICE uint4* chunk(bool values, unsigned row, unsigned at) {
     return kJoined ? sides[0].chunk(row, values * kChunks | at) : sides[values].chunk(row, at);
@@ -37,12 +39,32 @@ struct StripPair {
   }
 };
 
+// Anchored keys are a strip of another kind, so only the values are a `Side`.
+template <int kColumns>
+struct StripPair<Anchored, kColumns> {
+  using Side = Strip<Anchored, kColumns>;
+  static constexpr int kChunks = Side::kChunks;
+  static constexpr bool kJoined = false;
+
+  AnchoredStrip<kColumns> keys;
+  Side values;
+
+  QUIRE_DEVICE Side& side(bool) { return values; }
+  QUIRE_DEVICE uint4* chunk(bool, unsigned row, unsigned at) { return values.chunk(row, at); }
+
+  template <class Source>
+  QUIRE_DEVICE void fetch(const Source& k, const Source& v, unsigned lane) {
+    keys.fetch(k, lane);
+    values.fetch(v, lane);
+  }
+};
+
 template <class Variant, class Format>
 struct DecodePolicy {
   static constexpr int kColumns = Variant::kHeadSize;
   using Pair = StripPair<Format, kColumns>;
 
-  // TMA wants rows of whole lines, and cannot copy NVFP4's few bytes of scales.
+  // TMA wants rows of whole lines, and cannot copy a row's few bytes of block scales.
   static constexpr bool kBoxed = Pair::Side::kChunks % 8 == 0 && !Format::kBlockScaled;
 
   // A stage is about 8 KiB, if the sums leave registers for a second strip's scores.
@@ -56,13 +78,17 @@ struct DecodePolicy {
     float sums[8][kColumns];
   };
 
-  // Beside the sums and softmax of 32 long rows, their queries would spill.
-  static constexpr bool kSharedQueries = kCrowded && Variant::kQGroup == 32;
+  // Beside the sums and softmax of 32 long rows, their queries would spill. Anchored scores take
+  // registers of their own.
+  static constexpr bool kSharedQueries = kCrowded && (kAnchored<Format> || Variant::kQGroup == 32);
 
   // More bytes in flight than fill the bus only lengthen every other read. Small stages take the
   // most instructions a byte, and more warps help to issue them, where registers allow.
-  static constexpr bool kSmall = sizeof(Stage) < 6144, kLean = kSmall && Variant::kQGroup == 8;
-  static constexpr int kWarps = kLean ? 6 : least<int>(4, 48 * 1024 / sizeof(Stage));
+  static constexpr bool kSmall = sizeof(Stage) < 6144;
+  static constexpr bool kLean =
+      (kAnchored<Format> ? kColumns <= 128 : kSmall) && Variant::kQGroup == 8;
+  static constexpr int kWarps =
+      kLean ? 6 : least<int>(4, (kSharedQueries ? 44 : 48) * 1024 / sizeof(Stage));
   static constexpr int kStages = kSmall || kWarps == 1 ? 3 : 2;
   static constexpr int kKeys = kWarps * kWarpKeys;
 

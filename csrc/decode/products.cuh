@@ -6,6 +6,8 @@
 // alike, and `column` undoes it for the output.
 #pragma once
 
+#include "cache/rotation.cuh"
+#include "decode/anchored_scores.cuh"
 #include "decode/policy.cuh"
 #include "ptx/mma.cuh"
 
@@ -31,13 +33,18 @@ class DecodeMma {
 
   // scores[0 .. kScores) += K times the queries.
   QUIRE_DEVICE void score(float* scores, Pair& strips) const {
-    each_operand<false>(strips, [&](int step, const uint32_t (&a)[4]) {
-      QUIRE_UNROLL
-      for (int tile = 0; tile < kQueryTiles; ++tile) {
-        const uint2 b = query(tile, step);
-        ptx::mma<T>(scores + 4 * tile, a, b.x, b.y);
-      }
-    });
+    if constexpr (kAnchored<Format>) {
+      score_anchored<kQueryTiles, kShared>(
+          scores, strips.keys, [this](int tile, int step) { return query(tile, step); });
+    } else {
+      each_operand<false>(strips, [&](int step, const uint32_t (&a)[4]) {
+        QUIRE_UNROLL
+        for (int tile = 0; tile < kQueryTiles; ++tile) {
+          const uint2 b = query(tile, step);
+          ptx::mma<T>(scores + 4 * tile, a, b.x, b.y);
+        }
+      });
+    }
   }
 
   // sums += V, transposed, times weights[0 .. kScores).
@@ -63,27 +70,22 @@ class DecodeMma {
 
  private:
   QUIRE_DEVICE void load_queries(const AttentionParams& params, const Piece& piece) {
-    struct alignas(4 * kPairs) Words {
-      uint32_t at[kPairs];
-    };
     QUIRE_UNROLL
     for (int tile = 0; tile < kQueryTiles; ++tile) {
       const QueryRow row(params.layer.decode(), piece, tile * 8 + lane_id() / 4);
-      const Words* from = reinterpret_cast<const Words*>(
-          params.q.row(0, piece.rows.first.row + row.down, row.head));
-      QUIRE_UNROLL
-      for (int chunk = 0; chunk < Pair::kChunks; ++chunk) {
-        Words words = {};
-        if (row.exists && chunk * 8 * kPairs < params.layer.head_size) {
-          words = from[chunk * 4 + lane_id() % 4];
-        }
+      const char* from = params.q.row(0, piece.rows.first.row + row.down, row.head);
+      const auto live = [&](int column) { return row.exists && column < params.layer.head_size; };
+      if constexpr (kAnchored<Format>) {
         QUIRE_UNROLL
-        for (int j = 0; j < kPairs; ++j) {
-          queries_[tile][chunk * kPairs + j] =
-              kPairs == 1 ? words.at[0]
-                          : ptx::permute(words.at[j / 2], words.at[(j + kPairs) / 2],
-                                         j % 2 ? 0x7632 : 0x5410);
+        for (int step = 0; step < kColumns / 16; ++step) {
+          uint2 words = {};
+          if (live(16 * step))
+            words = reinterpret_cast<const uint2*>(from)[4 * step + lane_id() % 4];
+          queries_[tile][2 * step] = words.x, queries_[tile][2 * step + 1] = words.y;
         }
+        rotate_queries(tile);
+      } else {
+        load_shuffled(queries_[tile], reinterpret_cast<const Words*>(from), live);
       }
       if constexpr (kShared) {
         QUIRE_UNROLL
@@ -91,6 +93,39 @@ class DecodeMma {
           shared_[tile][step][lane_id()] = {queries_[tile][2 * step], queries_[tile][2 * step + 1]};
         }
       }
+    }
+  }
+
+  struct alignas(4 * kPairs) Words {
+    uint32_t at[kPairs];
+  };
+
+  template <class Live>
+  static QUIRE_DEVICE void load_shuffled(uint32_t* to, const Words* from, Live live) {
+    QUIRE_UNROLL
+    for (int chunk = 0; chunk < Pair::kChunks; ++chunk) {
+      Words words = {};
+      if (live(chunk * 8 * kPairs)) words = from[chunk * 4 + lane_id() % 4];
+      QUIRE_UNROLL
+      for (int j = 0; j < kPairs; ++j) {
+        to[chunk * kPairs + j] = kPairs == 1
+                                     ? words.at[0]
+                                     : ptx::permute(words.at[j / 2], words.at[(j + kPairs) / 2],
+                                                    j % 2 ? 0x7632 : 0x5410);
+      }
+    }
+  }
+
+  QUIRE_DEVICE void rotate_queries(int tile) {
+    QUIRE_UNROLL
+    for (int step = 0; step < kColumns / 16; step += 4) {
+      uint32_t* words = queries_[tile] + 2 * step;
+      Channels block =
+          Channels::of<T>([&](int i) { return uint2{words[2 * i], words[2 * i + 1]}; });
+      block.rotate();
+      QUIRE_UNROLL
+      for (int i = 0; i < 4; ++i)
+        words[2 * i] = block.halves(i).x, words[2 * i + 1] = block.halves(i).y;
     }
   }
 
@@ -134,7 +169,7 @@ class DecodeMma {
     if constexpr (Format::kBlockScaled) {
       const int key = first_key + (kTransposed ? lane_id() % 4 * 2 : lane_id() / 4);
       const int group = kTransposed ? lane_id() / 16 : lane_id() / 2 % 2;
-      const uint32_t* words = strips.sides[kTransposed].scales(key, chunk);
+      const uint32_t* words = strips.side(kTransposed).scales(key, chunk);
       const uint32_t scales =
           Format::template scales<T>(words[0], words[kTransposed], chunk % 2 * 2 + group);
       QUIRE_UNROLL

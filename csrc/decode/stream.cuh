@@ -117,7 +117,8 @@ class DecodeStream {
   // TMA takes the strips that are wholly live, and leaves the load-store unit to ldmatrix.
   QUIRE_DEVICE void fetch_page(const Piece& current, int index) {
     constexpr int kStrips = kPageKeys / kStripKeys;
-    const int lane = Policy::kCrowded ? fresh_lane_id() : lane_id();
+    const int lane =
+        Policy::kCrowded || (kAnchored<Format> && kPages > 1) ? fresh_lane_id() : lane_id();
     const PageLookup<true>& page = pages_[index];
     const StripSources<Format> sources(params_, current, page, first_key(tile_) + index * kPageKeys,
                                        length_);
@@ -131,7 +132,7 @@ class DecodeStream {
       for (int s = 0; s < kStrips; ++s) {
         each_box(page.id, page.token + s * kStripKeys, current.kv_head,
                  [&](auto& map, ptx::Corner at, int side, int slab) {
-                   ptx::load_box(pairs[s].sides[side].chunk(0, 8 * slab), map, landed, at,
+                   ptx::load_box(pairs[s].side(side).chunk(0, 8 * slab), map, landed, at,
                                  current.read_once);
                  });
       }

@@ -38,8 +38,8 @@ void bind_params(py::module_& m) {
   }
   {
     using S = Cache;
-    bind_struct<S>(m, "Cache", FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(pages),
-                   FIELD(page_size));
+    bind_struct<S>(m, "Cache", FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(anchors),
+                   FIELD(pages), FIELD(page_size));
   }
   {
     using S = Layer;
@@ -102,6 +102,7 @@ constexpr Address<AttentionParams> kCallAddresses[] = {
     ADDRESS(v, cache.v.data),
     ADDRESS(k_scales, cache.k_scales.data),
     ADDRESS(v_scales, cache.v_scales.data),
+    ADDRESS(anchors, cache.anchors.data),
     ADDRESS(block_table, table.data),
     ADDRESS(lse, lse),
     ADDRESS(sinks, sinks),
@@ -118,6 +119,7 @@ constexpr Address<WriteParams> kWriteAddresses[] = {
     ADDRESS(value_cache, cache.v.data),
     ADDRESS(k_scales, cache.k_scales.data),
     ADDRESS(v_scales, cache.v_scales.data),
+    ADDRESS(anchors, cache.anchors.data),
     ADDRESS(slot_mapping, slots),
     ADDRESS(k_scale, k_scale.data),
     ADDRESS(v_scale, v_scale.data),

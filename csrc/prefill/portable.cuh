@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/portable.cuh"
+#include "cache/rotation.cuh"
 #include "cache/tile_copy.cuh"
 #include "prefill/output.cuh"
 #include "ptx/mma.cuh"
@@ -27,7 +28,8 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       cost::portable_tile(kRows, kKeys, kDepth + kColumns, kQuantised<Format>);
 
   using Fragment = QueriesDown<kWarpTiles>;
-  using KeyCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys>;
+  using Key = KeyType<T, Format>;
+  using KeyCopy = TileCopy<Key, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys>;
   using ValueCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kValues>;
   static constexpr int kScores = kWarpTiles * kKeys / 2, kSums = kWarpTiles * kColumns / 2;
 
@@ -75,6 +77,9 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       land(shared.k_copy, shared.k, warp);
       shared.v_copy.fetch(params, piece, pages, warp, &shared.v);
       pages = {params, piece, tile + 1, warp};
+      if constexpr (kAnchored<Format>) {
+        if (tile == piece.tiles.begin) rotate_rows<T>(shared.q, first_row, 16 * kWarpTiles);
+      }
       float scores[kScores] = {};
       score(scores, shared, first_row);
 
@@ -131,8 +136,8 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
         load_square<false>(k, shared.k, key, step);
         QUIRE_UNROLL
         for (int t = 0; t < kWarpTiles; ++t) {
-          ptx::mma<T>(scores + Fragment::entry(t, key), q[t], k[0], k[2]);
-          ptx::mma<T>(scores + Fragment::entry(t, key + 8), q[t], k[1], k[3]);
+          ptx::mma<Key>(scores + Fragment::entry(t, key), q[t], k[0], k[2]);
+          ptx::mma<Key>(scores + Fragment::entry(t, key + 8), q[t], k[1], k[3]);
         }
       }
     }

@@ -72,4 +72,9 @@ QUIRE_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
   return a;
 }
 
+QUIRE_DEVICE uint32_t multiply_add_fp16(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 }  // namespace quire::ptx

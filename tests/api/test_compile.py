@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import vllm_plugin
-from tests.cases import BF16, NVFP4, Case, Layer, label
+from tests.cases import ANCHORED, BF16, NVFP4, Case, Layer, label
 from tests.oracle import assert_same_bits
 from vllm_plugin import (
+    anchored_views,
     flash_attn_varlen_func,
     get_scheduler_metadata,
     merge_attn_states,
@@ -39,12 +40,14 @@ def test_attention_compiles_whole(tier, compiled, features):
         layer.assert_right(*(result if layer.case.lse else [result]))
 
 
-@pytest.mark.parametrize("kv", [BF16, NVFP4], ids=label)
+@pytest.mark.parametrize("kv", [BF16, NVFP4, ANCHORED], ids=label)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_whole_layer_compiles(tier, compiled, kv, dynamic):
     def layer(x, cache, slots, starts, table):
         if kv == NVFP4:
             k, v, scales = nvfp4_views(cache.transpose(1, 2))
+        elif kv == ANCHORED:
+            k, v, scales = anchored_views(cache.view(2, 2, 16, -1), 128)
         else:
             (k, v), scales = cache.split(2, 2), None
         write_kv_cache(x, x, k, v, slots, block_scales=scales)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import vllm_plugin
-from tests.cases import E4M3, NVFP4, Case, Layer, label
+from tests.cases import ANCHORED, E4M3, NVFP4, Case, Layer, label
 from vllm_plugin import (
     flash_attn_varlen_func,
     get_scheduler_metadata,
@@ -46,6 +46,7 @@ def test_arguments_are_vllms(file, name):
         {"window": (30, -1), "sinks": True, "softcap": 5.0, "alibi": "request", "scale": 0.2},
         {"kv": E4M3, "q_dtype": E4M3, "descales": "request"},
         {"kv": NVFP4, "descales": "tensor"},
+        {"kv": ANCHORED},
     ],
     ids=label,
 )

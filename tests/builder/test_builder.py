@@ -69,10 +69,16 @@ def test_a_unit_registers_its_variant_in_each_dtype():
     assert portable.text == hopper.text.replace("sm90", "sm80")
 
 
+def test_anchored_is_left_out_without_pages():
+    paged = replace(PREFILL, headsize=128, paged=True)
+    assert len(translation_units([paged], ["bf16:anchored"], hopper=True)) == 2
+    assert translation_units([replace(paged, paged=False)], ["bf16:anchored"], hopper=True) == []
+
+
 def test_nvfp4_is_left_out_at_head_size_96():
     (unit,) = translation_units([DECODE], ["bf16", "bf16:nvfp4"], hopper=True)
     assert "DecodeVariant<8, 96, 16, true, false, true>" in unit.text
-    assert re.findall(r"sm80::Decode<(.*?)>", unit.text) == ["Variant, Bf16, Native"]
+    assert re.findall(r"portable::Decode<(.*?)>", unit.text) == ["Variant, Bf16, Native"]
     assert translation_units([DECODE], ["bf16:nvfp4"], hopper=True) == []
 
 

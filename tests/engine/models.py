@@ -90,21 +90,26 @@ def make(style, folder):
     return model
 
 
-def with_cache(folder, cache, scales):
+def with_cache(folder, cache, scales, block_size=16):
     """The saved Llama, attending to keys and values as a cache of this format returns them."""
 
-    def stored(x, scale):
+    def stored(x, scale, keys):
         scale = torch.tensor(scale).reshape(-1, 1, 1)
         x = x / scale
-        if cache != "nvfp4":
+        if cache == "anchored" and keys:
+            firsts = x[:, :, torch.arange(x.shape[2]) // block_size * block_size]
+            return oracle.anchored_keys(*oracle.plain_anchored(x, firsts)).float() * scale
+        if cache.startswith("fp8"):
             dtype = torch.float8_e5m2 if cache == "fp8_e5m2" else torch.float8_e4m3fn
             return x.to(dtype).float() * scale
-        blocks = [oracle.written_nvfp4_block(block) for block in x.reshape(-1, 16).tolist()]
+        table = oracle.WIDE_SCALES if cache == "anchored" else oracle.SCALES[:127]
+        blocks = [oracle.written_nvfp4_block(block, table) for block in x.reshape(-1, 16).tolist()]
         data, block_scales = (torch.tensor(part) for part in zip(*blocks, strict=True))
-        return oracle.nvfp4_values(data, block_scales[:, None]).float().view(x.shape) * scale
+        values = oracle.nvfp4_values(data.byte(), block_scales[:, None], table)
+        return values.float().view(x.shape) * scale
 
     def attention(module, q, k, v, *args, **kwargs):
-        k, v = stored(k, scales[0]), stored(v, scales[1])
+        k, v = stored(k, scales[0], True), stored(v, scales[1], False)
         out = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=True, enable_gqa=True
         )

@@ -113,7 +113,7 @@ def test_preemption(on_gpu, real):
     assert beside_triton(on_gpu, *real, tokens=128, **cache_of(36)).preemptions > 0
 
 
-@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2", "nvfp4"])
+@pytest.mark.parametrize("cache", ["fp8", "fp8_e5m2", "nvfp4", "anchored"])
 def test_quantised_cache(on_gpu, real, cache):
     """The kernels lose no more than PyTorch does over the same format."""
     folder, model, prompts = real

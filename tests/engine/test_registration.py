@@ -40,6 +40,21 @@ def test_selection(on_cpu, saved, variable, arguments, expected):
     assert on_cpu(chosen_backend, saved("llama")[0], variable, **arguments) == expected
 
 
+def test_the_anchored_cache_is_a_flags_value_that_asks_for_quire(on_cpu, saved):
+    with pytest.raises(ValueError, match="add --attention-backend QUIRE"):
+        on_cpu(parse_anchored, saved("llama")[0], "TRITON_ATTN")
+    assert on_cpu(parse_anchored, saved("llama")[0], "QUIRE") == "anchored"
+
+
+def parse_anchored(folder, backend):
+    from vllm import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    flags = [f"--model={folder}", "--kv-cache-dtype=anchored", f"--attention-backend={backend}"]
+    args = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    return EngineArgs.from_cli_args(args).create_engine_config().cache_config.cache_dtype
+
+
 def unselected(folder):
     from vllm import EngineArgs, envs
     from vllm.platforms import current_platform
@@ -52,7 +67,10 @@ def unselected(folder):
     assert engine.VARIABLE not in envs.environment_variables
     assert {name for name in sys.modules if name.startswith("vllm_plugin")} == {
         "vllm_plugin",
+        "vllm_plugin.core",
+        "vllm_plugin.core.formats",
         "vllm_plugin.engine",
+        "vllm_plugin.engine.cache_dtype",
     }
     with pytest.raises(RuntimeError, match="set VLLM_ATTENTION_BACKEND=QUIRE before"):
         args.create_engine_config()

@@ -119,6 +119,7 @@ def unquantised(on_cpu, saved):
         ("fp8_e5m2", "LBNHC", 2),
         ("nvfp4", "LBHNC", 32 / 9),
         ("nvfp4", "BLNHC", 32 / 9),
+        ("anchored", "BLNHC", 8 / 3),
     ],
 )
 def test_quantised_cache(on_cpu, saved, unquantised, cache, layout, gain):
@@ -134,6 +135,24 @@ def test_quantised_cache(on_cpu, saved, unquantised, cache, layout, gain):
     rounded = models.logprob_error(models.with_cache(folder, cache, scales), prompts, run.rounds[0])
     assert rounded < models.logprob_error(saved("llama")[1], prompts, run.rounds[0]) / 10
     assert run.capacity / unquantised.capacity == pytest.approx(gain, rel=0.002)
+
+
+def test_an_anchored_cache_has_pages_of_64_unless_told_otherwise(on_cpu, saved, unquantised):
+    run = on_cpu(jobs.generate, saved("llama")[0], [], kv_cache_dtype="anchored", block_size=None)
+    assert run.capacity / unquantised.capacity > 2.8
+
+
+def test_reused_preempted_and_windowed_anchored_pages_give_the_same_answers(on_cpu, saved):
+    """As they do with a page for every token, and nothing shared."""
+    folder, _ = saved("gemma-softcap")
+    shared, *tails = models.prompts(37, 2, 1, 5)
+    rounds = [shared + tails[0]], [shared + tail for tail in tails]
+    options = dict(kv_cache_dtype="anchored", block_size=16, tokens=30, max_model_len=80)
+    roomy = on_cpu(jobs.generate, folder, *rounds, enable_prefix_caching=False, **options)
+    tight = dict(num_gpu_blocks_override=16, max_num_batched_tokens=24)
+    run = on_cpu(jobs.generate, folder, *rounds, **tight, **options)
+    assert run.preemptions > 0 and run.rounds[1][0].cached == 32
+    assert [each.tokens for each in run.rounds[1]] == [each.tokens for each in roomy.rounds[1]]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.cases import E4M3, FP16, NVFP4, Case, Layer, label
+from tests.cases import ANCHORED, E4M3, FP16, NVFP4, Case, Layer, label
 from tests.kernels.schedule import Schedule
 from tests.oracle import assert_same_bits
 from vllm_plugin import flash_attn_varlen_func, plan_attention, run_attention
@@ -40,6 +40,7 @@ def step(tier, layer, first, stop, copies=1, **options):
         dict(head_size=256),
         dict(kv=E4M3, descales="head", sinks=True),
         dict(kv=NVFP4, descales="head", head_size=64),
+        dict(kv=ANCHORED),
     ],
     ids=label,
 )

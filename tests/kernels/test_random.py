@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.cases import BF16, E4M3, FP16, FP32, NVFP4, QUANTISED, Case
+from tests.cases import ANCHORED, BF16, E4M3, FP16, FP32, NVFP4, QUANTISED, Case
 
 
 def draw_case(draw, tier):
@@ -18,7 +18,7 @@ def draw_case(draw, tier):
         return st.integers(0, limit) | edges
 
     kv = one_of(None, None, *QUANTISED)
-    step = {None: 8, NVFP4: 64}.get(kv, 16)
+    step = {None: 8, NVFP4: 64, ANCHORED: 64}.get(kv, 16)
     sizes = st.sampled_from([128, 64, 256]) | st.integers(1, 512 // step).map(lambda n: n * step)
     kv_heads, head_size = draw(st.integers(1, tier.size(8, 3))), draw(sizes)
     side = st.just(-1) | near_a_tile_edge(200)
@@ -29,7 +29,7 @@ def draw_case(draw, tier):
         head_size_v=draw(st.none() | st.none() | sizes),
         dtype=one_of(BF16, BF16, FP16, *(() if tier.kernels else (FP32,))),
         kv=kv,
-        block_size=one_of(16, 64, 32, 48, 128, 528, None),
+        block_size=one_of(16, 64, 32, 48, 128, 528, *(() if kv == ANCHORED else (None,))),
         causal=one_of(True, True, False),
         window=(draw(side), draw(side)),
         sinks=draw(st.booleans()),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cases import E4M3, E5M2, FP16, NVFP4, Case, Layer, label
+from tests.cases import ANCHORED, E4M3, E5M2, FP16, NVFP4, Case, Layer, label
 from tests.kernels.schedule import Schedule
 from tests.oracle import assert_same_bits
 from vllm_plugin import workspace_bytes
@@ -39,6 +39,7 @@ def widened(layer):
         dict(descales="request"),
         dict(kv=E5M2, head_size=64, block_size=64, window=(200, -1), sinks=True),
         dict(kv=NVFP4, layout="head", descales="head"),
+        dict(kv=ANCHORED, block_size=64),
         dict(kv=NVFP4, dtype=FP16, head_size=256, head_size_v=128),
         dict(head_size=80, block_size=48),
         dict(head_size=192, head_size_v=128),

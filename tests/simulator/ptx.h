@@ -52,6 +52,14 @@ uint32_t multiply(uint32_t a, uint32_t b) {
   return pack<T>(to_float<T>(a) * to_float<T>(b), to_float<T>(a >> 16) * to_float<T>(b >> 16));
 }
 
+inline uint32_t multiply_add_fp16(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) -> uint32_t {
+    const double product = to_float<Fp16>(a >> shift) * to_float<Fp16>(b >> shift);  // Exact.
+    return std::bit_cast<uint16_t>(_Float16(product + to_float<Fp16>(c >> shift)));
+  };
+  return half(0) | half(16) << 16;
+}
+
 constexpr bool kHasFp8 = true, kHasTma = true;
 
 inline uint32_t widen_e4m3(uint16_t codes) {

@@ -127,7 +127,7 @@ def run_attention(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    block_scales: tuple[Tensor, Tensor] | None = None,
+    block_scales: tuple[Tensor, ...] | None = None,
     validate: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend for one layer. Returns the output, and the LSE if the plan's spec asks for it."""

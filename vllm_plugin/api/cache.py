@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..core import checks
+from ..core import checks, scalars
 from ..core.call import Write
-from ..core.formats import NVFP4
-from ..core.spec import dtype_of
+from ..core.formats import ANCHORED, NVFP4
+from ..core.spec import check_block_size, check_head_size, dtype_of
 from ..runtime.writer import writer_for
 
 _BLOCK_BYTES = NVFP4.row_bytes(NVFP4.scale_block)  # Its values and its scale.
@@ -21,7 +21,7 @@ def write_kv_cache(
     *,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
-    block_scales: tuple[Tensor, Tensor] | None = None,
+    block_scales: tuple[Tensor, ...] | None = None,
     validate: bool | None = None,
     page_limit: Tensor | None = None,
 ) -> None:
@@ -29,12 +29,16 @@ def write_kv_cache(
 
     The caches' dtype is the format. A quantised cache stores `key / k_scale`, which attention
     undoes when given the same tensor as `k_descale`; other caches take no scale.
+
+    In an anchored cache, a page's first slot must be written in the same call as its others, or
+    before them. Writing another key there leaves the page's other keys wrong until they are
+    written again.
     """
     block_scales = checks.scale_bytes(block_scales)
     if torch.compiler.is_compiling():
         from . import ops
 
-        scales = (k_scale, v_scale, *(block_scales or (None, None)))
+        scales = (k_scale, v_scale, *(*(block_scales or ()), None, None, None)[:3])
         ops.write_kv_cache(
             key, value, key_cache, value_cache, slot_mapping, *scales, validate, page_limit
         )
@@ -84,3 +88,48 @@ def nvfp4_views(kv_cache: Tensor) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor]
         start += heads * block_size * size
     k, k_scales, v, v_scales = parts
     return k, v, (k_scales, v_scales)
+
+
+def anchored_views(
+    kv_cache: Tensor, head_size: int, head_size_v: int | None = None
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
+    """Split an anchored cache into `k`, `v` and `block_scales`, without copying.
+
+    `kv_cache` is int8 (pages, KV heads, block size, bytes), with at least `anchored_bytes`. That
+    shape only sizes a page, in which each head has a run of [anchor | K data | K factors | V data |
+    V scales], in whichever order the strides put heads and tokens.
+    """
+    checks.check_rank("kv_cache", kv_cache, "pages", "KV heads", "block size", "bytes")
+    pages, heads, block_size, width = kv_cache.shape
+    needed = anchored_bytes(block_size, head_size, head_size_v)
+    if kv_cache.dtype != dtype_of(ANCHORED) or width < needed:
+        raise ValueError(
+            f"kv_cache is {kv_cache.dtype} of shape {tuple(kv_cache.shape)}; this anchored cache "
+            f"is torch.int8 (pages, KV heads, block size, {needed} or more)"
+        )
+    dense = [x for x in (kv_cache, kv_cache.transpose(1, 2)) if x[:1].is_contiguous()]
+    if not dense:
+        raise ValueError(f"kv_cache has strides {kv_cache.stride()}; each page must be dense")
+
+    runs = dense[0].view(pages, heads, block_size * width)
+    shapes = [(1, 2 * head_size)]
+    for side, size in enumerate((head_size, head_size_v or head_size)):
+        widths = ANCHORED.data_width(size, side), ANCHORED.scale_width(size)
+        shapes += [(block_size, each) for each in widths]
+    parts, start = [], 0
+    for rows, size in shapes:
+        parts.append(
+            runs.narrow(2, start, rows * size).view(pages, heads, rows, size).transpose(1, 2)
+        )
+        start += rows * size
+    anchors, k, factors, v, scales = parts
+    return k, v, (factors.view(torch.uint8), scales.view(torch.uint8), anchors.view(torch.float16))
+
+
+def anchored_bytes(block_size: int, head_size: int, head_size_v: int | None = None) -> int:
+    """What a token and KV head take in an anchored cache, which is its last dimension."""
+    sizes = {"head_size": head_size, "head_size_v": head_size_v or head_size}
+    for name, size in sizes.items():
+        check_head_size(name, scalars.integer(name, size), ANCHORED)
+    check_block_size(scalars.integer("block_size", block_size))
+    return ANCHORED.token_bytes(**sizes, block_size=block_size)

@@ -144,13 +144,13 @@ def flash_attn_varlen_func(
     gather_kv_indices: Tensor | None = None,
     gather_kv_valid_length: Tensor | None = None,
     *,
-    block_scales: tuple[Tensor, Tensor] | None = None,
+    block_scales: tuple[Tensor, ...] | None = None,
     validate: bool | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a batch of requests. Returns the output, and the LSE if it is asked for.
 
     Every feature is there under each `fa_version`, and results are always deterministic.
-    `block_scales` (NVFP4) and `validate` are Quire's own arguments.
+    `block_scales` (NVFP4, anchored) and `validate` are Quire's own arguments.
     """
     _refuse(
         q_v=q_v is not None,
@@ -186,12 +186,12 @@ def flash_attn_varlen_func(
         softcap = scalars.real("softcap", softcap)
         if out is None:
             check_kv_dtype("v", v.dtype, dtype)
-            size = v.shape[-1] * format_of(v.dtype).packing
+            size = format_of(v.dtype).head_size(v.shape[-1], 1)
             out = q.new_empty((q.shape[0], q.shape[1], size), dtype=dtype)
         traced_lse = ops.attention(
             *(q, k, v, out, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k, seqused_k),
             *(block_table, softmax_scale, causal, window, softcap, alibi_slopes, s_aux),
-            *(q_descale, k_descale, v_descale, *(block_scales or (None, None))),
+            *(q_descale, k_descale, v_descale, *(*(block_scales or ()), None, None, None)[:3]),
             *(return_softmax_lse, num_splits, validate),
         )
         return (out, traced_lse) if return_softmax_lse else out

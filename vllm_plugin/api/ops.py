@@ -14,8 +14,8 @@ from ..runtime.writer import writer_for
 from . import varlen
 
 
-def _pair(k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor] | None:
-    return None if k is None or v is None else scale_bytes((k, v))
+def _given(*block_scales: Tensor | None) -> tuple[Tensor, ...] | None:
+    return scale_bytes(tuple(each for each in block_scales if each is not None) or None)
 
 
 @torch.library.custom_op("quire::attention", mutates_args=("out",))
@@ -41,6 +41,7 @@ def attention(
     v_descale: Tensor | None,
     k_block_scales: Tensor | None,
     v_block_scales: Tensor | None,
+    anchors: Tensor | None,
     return_softmax_lse: bool,
     num_splits: int,
     validate: bool | None,
@@ -60,7 +61,7 @@ def attention(
         dtype=out.dtype if q.itemsize == 1 else q.dtype,
         window=(window_size[0], window_size[1]),
         scheduler_metadata=None,
-        block_scales=_pair(k_block_scales, v_block_scales),
+        block_scales=_given(k_block_scales, v_block_scales, anchors),
         max_seqlen_k=max_seqlen_k,
         causal=causal,
         return_softmax_lse=return_softmax_lse,
@@ -88,7 +89,7 @@ def _(q: Tensor, *arguments: object) -> Tensor:
 
 @torch.library.custom_op(
     "quire::write_kv_cache",
-    mutates_args=("key_cache", "value_cache", "k_block_scales", "v_block_scales"),
+    mutates_args=("key_cache", "value_cache", "k_block_scales", "v_block_scales", "anchors"),
 )
 def write_kv_cache(
     key: Tensor,
@@ -100,6 +101,7 @@ def write_kv_cache(
     v_scale: Tensor | None,
     k_block_scales: Tensor | None,
     v_block_scales: Tensor | None,
+    anchors: Tensor | None,
     validate: bool | None,
     page_limit: Tensor | None,
 ) -> None:
@@ -111,7 +113,7 @@ def write_kv_cache(
         slot_mapping=slot_mapping,
         k_scale=k_scale,
         v_scale=v_scale,
-        block_scales=_pair(k_block_scales, v_block_scales),
+        block_scales=_given(k_block_scales, v_block_scales, anchors),
         page_limit=page_limit,
     )
     writer_for(write)(write, validate)

@@ -97,7 +97,7 @@ def attend(
     q_descale: Tensor | None,
     k_descale: Tensor | None,
     v_descale: Tensor | None,
-    block_scales: tuple[Tensor, Tensor] | None,
+    block_scales: tuple[Tensor, ...] | None,
     validate: bool | None,
 ) -> tuple[Tensor, Tensor | None]:
     scalars.count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)

@@ -4,9 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 
 from ..catalog.variants import QUANTISED_FORMATS, QUERY_DTYPES, PrefillVariant, Variant
-from ..core.formats import FORMATS
+from ..core.formats import FORMATS, Format
 
-DEFAULT_DTYPES = "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,fp16:fp8_e4m3,fp16:fp8_e5m2"
+DEFAULT_DTYPES = (
+    "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,bf16:anchored,fp16:fp8_e4m3,fp16:fp8_e5m2"
+)
 
 _HEADERS = {
     ("Prefill", "hopper"): "prefill/hopper/kernel.cuh",
@@ -70,14 +72,18 @@ def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
     return Unit(f"{phase.lower()}_{tier}_{_name(variant)}", text, tier, _effort(variant, tier))
 
 
+def _reads(variant: Variant, format: Format) -> bool:
+    paged = not isinstance(variant, PrefillVariant) or variant.paged
+    return variant.headsize % format.head_step == 0 and (paged or not format.anchored)
+
+
 def translation_units(
     variants: Iterable[Variant], dtypes: Sequence[str], hopper: bool
 ) -> list[Unit]:
     """One unit per variant and tier. Decode is one kernel for every architecture."""
     units = []
     for variant in variants:
-        steps = {each: FORMATS[each.rpartition(":")[2]].head_step for each in dtypes}
-        usable = [each for each, step in steps.items() if variant.headsize % step == 0]
+        usable = [each for each in dtypes if _reads(variant, FORMATS[each.rpartition(":")[2]])]
         if not usable:
             continue
         if isinstance(variant, PrefillVariant):

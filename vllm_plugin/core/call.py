@@ -21,7 +21,7 @@ class _BlockScaled:
     """The compiled module asks for each tensor by a name of its own."""
 
     __slots__ = ()
-    block_scales: tuple[Tensor, Tensor] | None
+    block_scales: tuple[Tensor, ...] | None
 
     @property
     def k_scales(self) -> Tensor | None:
@@ -30,6 +30,11 @@ class _BlockScaled:
     @property
     def v_scales(self) -> Tensor | None:
         return self.block_scales[1] if self.block_scales else None
+
+    @property
+    def anchors(self) -> Tensor | None:
+        """(pages, 1, KV heads, head size), as a cache of one token to a page."""
+        return self.block_scales[2] if self.block_scales and len(self.block_scales) > 2 else None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -62,7 +67,7 @@ class Call(_BlockScaled):
     out: Tensor
     lse: Tensor | None  # (heads, tokens), float32, contiguous
     block_table: Tensor | None
-    block_scales: tuple[Tensor, Tensor] | None  # NVFP4: shaped as k and v, a byte per 16 values
+    block_scales: tuple[Tensor, ...] | None  # As k and v, a byte per 16 values; then any anchors
     softmax_scale: float
     softcap: float
     alibi_slopes: Tensor | None
@@ -90,7 +95,7 @@ class Write(_BlockScaled):
     key_cache: Tensor  # as Call.k, paged
     value_cache: Tensor
     slot_mapping: Tensor  # int64, contiguous
-    block_scales: tuple[Tensor, Tensor] | None
+    block_scales: tuple[Tensor, ...] | None
     k_scale: Tensor | None
     v_scale: Tensor | None
     page_limit: Tensor | None = None  # as Batch.page_limit

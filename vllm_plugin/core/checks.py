@@ -106,7 +106,7 @@ def spec_of(
     _check_kv_rank(names, k, v, paged)
     check_kv_dtype(names[0], k.dtype, dtype)
     shape, format = k.shape, format_of(k.dtype)
-    size, size_v = shape[-1] * format.packing, v.shape[-1] * format.packing
+    size, size_v = format.head_size(shape[-1], 0), format.head_size(v.shape[-1], 1)
     check_head_size(f"{names[0]}'s head size", size, format)
     check_head_size(f"{names[1]}'s head size", size_v, format)
     return _cached_spec(
@@ -136,14 +136,15 @@ def _check_kv(
     names: tuple[str, str],
     k: Tensor,
     v: Tensor,
-    block_scales: tuple[Tensor, Tensor] | None,
+    block_scales: tuple[Tensor, ...] | None,
     place: torch.device,
 ) -> None:
     tokens = (k.shape[0], spec.block_size) if spec.block_size else (k.shape[0],)
     outer = (*tokens, spec.num_kv_heads)
     format, sizes = spec.format, (spec.head_size, spec.head_size_v)
-    for name, stored, size in zip(names, (k, v), sizes, strict=True):
-        check_tensor(name, stored, (*outer, format.data_width(size)), spec.kv_dtype, place)
+    for side, stored in enumerate((k, v)):
+        shape = (*outer, format.data_width(sizes[side], side))
+        check_tensor(names[side], stored, shape, spec.kv_dtype, place)
     if block_scales is None:
         if format.scale_block:
             raise ValueError(
@@ -153,19 +154,28 @@ def _check_kv(
         return
     if not format.scale_block:
         raise ValueError(f"block_scales are given, but {names[0]} is {k.dtype}, which has none")
+    if len(block_scales) != 2 + format.anchored:
+        raise ValueError(
+            f"block_scales has {len(block_scales)} tensors, but {names[0]} is {k.dtype}, which "
+            f"means {format.name.upper()}: pass the {2 + format.anchored} of {format.name}_views"
+        )
+    if format.anchored:
+        shape = (k.shape[0], 1, spec.num_kv_heads, spec.head_size)
+        check_tensor("block_scales[2]", block_scales[2], shape, torch.float16, place)
     for side, size in enumerate(sizes):
         shape = (*outer, format.scale_width(size))
         check_tensor(f"block_scales[{side}]", block_scales[side], shape, torch.uint8, place)
 
 
-def scale_bytes(block_scales: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor] | None:
+def scale_bytes(block_scales: tuple[Tensor, ...] | None) -> tuple[Tensor, ...] | None:
     """Block scales as bytes. vLLM and FlashInfer type them as float8_e4m3fn."""
     if block_scales is None:
         return None
-    if len(block_scales) != 2 or not all(isinstance(side, Tensor) for side in block_scales):
-        raise TypeError("block_scales must be a pair of tensors, for keys and for values")
-    k, v = (s.view(torch.uint8) if s.dtype == torch.float8_e4m3fn else s for s in block_scales)
-    return k, v
+    if len(block_scales) not in (2, 3) or not all(isinstance(s, Tensor) for s in block_scales):
+        raise TypeError(
+            "block_scales must be a pair of tensors, for keys and for values, and then any anchors"
+        )
+    return tuple(s.view(torch.uint8) if s.dtype == torch.float8_e4m3fn else s for s in block_scales)
 
 
 def check_batch(spec: AttentionSpec, batch: Batch) -> None:
@@ -323,7 +333,6 @@ def check_write_alignment(write: Write) -> None:
     _check_scale_alignment(write.block_scales)
 
 
-def _check_scale_alignment(block_scales: tuple[Tensor, Tensor] | None) -> None:
-    if block_scales is not None:
-        _check_aligned("block_scales[0]", block_scales[0], -3, _SCALE_ALIGNMENT)
-        _check_aligned("block_scales[1]", block_scales[1], -3, _SCALE_ALIGNMENT)
+def _check_scale_alignment(block_scales: tuple[Tensor, ...] | None) -> None:
+    for i, tensor in enumerate(block_scales or ()):
+        _check_aligned(f"block_scales[{i}]", tensor, -3, _SCALE_ALIGNMENT if i < 2 else ALIGNMENT)

@@ -48,6 +48,11 @@ def check_head_size(name: str, size: int, format: Format) -> None:
         )
 
 
+def check_block_size(size: int) -> None:
+    if size <= 0 or size % 16:
+        raise ValueError(f"block_size is {size}; it must be a multiple of 16")
+
+
 def dtype_entry(dtype: torch.dtype, kv_dtype: torch.dtype) -> str:
     """The pair as QUIRE_DTYPES spells it: `bf16`, or `bf16:nvfp4`."""
     return ":".join(format_of(each).name for each in dict.fromkeys((dtype, kv_dtype)))
@@ -87,8 +92,10 @@ class AttentionSpec:
         check_kv_dtype("kv_dtype", self.kv_dtype, self.dtype)
         check_head_size("head_size", self.head_size, self.format)
         check_head_size("head_size_v", self.head_size_v, self.format)
-        if self.block_size is not None and (self.block_size <= 0 or self.block_size % 16):
-            raise ValueError(f"block_size is {self.block_size}; it must be a multiple of 16")
+        if self.block_size is not None:
+            check_block_size(self.block_size)
+        elif self.format.anchored:
+            raise ValueError(f"keys of {self.kv_dtype} are an anchored cache, which must be paged")
 
     @property
     def format(self) -> Format:

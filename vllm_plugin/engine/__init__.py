@@ -1,7 +1,7 @@
 """Quire as a vLLM attention backend: the two entry points that vLLM calls in every process.
 
-Unless Quire is selected, they only add its name to vLLM's list of backends, and wrap three
-methods that then do what they did.
+Unless Quire is selected, they only add a name to vLLM's lists of backends and of cache dtypes,
+and wrap three methods that then do what they did.
 """
 
 import argparse
@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from functools import cache, wraps
 from importlib.metadata import entry_points, version
 from typing import Any
+
+from ..core.formats import ANCHORED
 
 NAME = "QUIRE"
 VARIABLE = "VLLM_ATTENTION_BACKEND"
@@ -63,7 +65,7 @@ def check_vllm() -> None:
 def register() -> None:
     """The `vllm.general_plugins` entry point."""
     # An older vLLM gets only the wrapper that tells whoever selects Quire why it is refused.
-    steps = () if vllm_age() < 0 else (_member, _wrap_executor, _wrap_worker)
+    steps = () if vllm_age() < 0 else (_member, _add_cache_dtype, _wrap_executor, _wrap_worker)
     for step in (_wrap_engine_args, *steps):
         try:
             step()
@@ -119,6 +121,10 @@ def _member() -> Any:
     return AttentionBackendEnum[NAME]
 
 
+def _add_cache_dtype() -> None:
+    from . import cache_dtype  # noqa: F401
+
+
 def _wrap_engine_args() -> None:
     """Honour the variable, which vLLM itself no longer reads. An explicit backend wins."""
     from vllm import envs
@@ -151,6 +157,11 @@ def _wrap_engine_args() -> None:
                 from .server import fail_with_the_engine
 
                 fail_with_the_engine()
+        elif getattr(self, "kv_cache_dtype", None) == ANCHORED.name:
+            raise ValueError(
+                f"only Quire reads an {ANCHORED.name} cache: add --attention-backend {NAME}, "
+                "or choose another --kv-cache-dtype"
+            )
         return config
 
     EngineArgs.create_engine_config = create_engine_config  # type: ignore[method-assign]

@@ -11,11 +11,14 @@ from vllm.v1.kv_cache_interface import AttentionSpec as PageSpec
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ..core.formats import NVFP4
-from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES
+from ..core.formats import ANCHORED, NVFP4
+from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES, dtype_of
 from . import NAME, check_vllm
 from .impl import CACHE_DTYPES, QuireImpl
 from .metadata import QuireMetadataBuilder
+
+# From here on, a page's anchor costs a token so little that larger pages are sized alike.
+_ANCHORED_BLOCK_SIZE = 64
 
 
 class QuireBackend(AttentionBackend):
@@ -51,8 +54,21 @@ class QuireBackend(AttentionBackend):
         return tuple(sorted(KVCacheLayout, key=lambda layout: layout != KVCacheLayout.LBHNC))
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        config = get_current_vllm_config_or_none()
+        if config and config.cache_config.cache_dtype == ANCHORED.name:
+            return _ANCHORED_BLOCK_SIZE
+        return super().get_preferred_block_size(default_block_size)
+
+    @classmethod
     def customize_spec(cls, spec: PageSpec) -> PageSpec:
-        """An NVFP4 page has a K and a V slot per head, each 9 bytes for 16 values."""
+        """Sizes the pages that hold scales. NVFP4's have a K and a V slot per head."""
+        if spec.dtype == dtype_of(ANCHORED):
+            # vLLM asks about a page of one token, and takes pages to grow in proportion.
+            small = 1 < spec.block_size < _ANCHORED_BLOCK_SIZE
+            tokens = spec.block_size if small else _ANCHORED_BLOCK_SIZE
+            size = ANCHORED.token_bytes(spec.head_size, spec.head_size_v, tokens)
+            return replace(spec, state_content_bytes=size)
         if not spec.kv_quant_mode.is_nvfp4:
             return spec
         if spec.head_size_v != spec.head_size:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,8 +12,8 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
 
 from ..api.attention import Plan, run_attention, workspace_bytes
-from ..api.cache import nvfp4_views, write_kv_cache
-from ..core.formats import NVFP4
+from ..api.cache import anchored_views, nvfp4_views, write_kv_cache
+from ..core.formats import ANCHORED, NVFP4
 from ..core.spec import AttentionSpec, dtype_of, format_of
 from ..runtime.device import Device
 
@@ -24,9 +24,10 @@ CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
     "nvfp4": dtype_of(NVFP4),
+    cast(CacheDType, ANCHORED.name): dtype_of(ANCHORED),
 }
 
-_Views = tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]  # Keys, values and block scales.
+_Views = tuple[Tensor, Tensor, tuple[Tensor, ...] | None]  # Keys, values and block scales.
 
 
 @dataclass
@@ -127,7 +128,7 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
 
         block_scales = None
         if self.paged:
-            key, value, block_scales = self._views(kv_cache)
+            key, value, block_scales = self._views(layer, kv_cache)
         run_attention(
             attn_metadata.plans[self.kind],
             query,
@@ -152,7 +153,7 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
     ) -> None:
         if not self.paged:
             return
-        key_cache, value_cache, block_scales = self._views(kv_cache)
+        key_cache, value_cache, block_scales = self._views(layer, kv_cache)
         write_kv_cache(
             key,
             value,
@@ -165,16 +166,18 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
             page_limit=self.page_limit,
         )
 
-    def _views(self, kv_cache: Tensor) -> _Views:
+    def _views(self, layer: Any, kv_cache: Tensor) -> _Views:
         """Made again only when vLLM binds another cache, as it does after measuring memory."""
         if self._kv_view_cache is None or self._kv_view_cache[0] is not kv_cache:
-            self._kv_view_cache = kv_cache, self._split(kv_cache)
+            self._kv_view_cache = kv_cache, self._split(kv_cache, layer.head_size_v)
         return self._kv_view_cache[1]
 
-    def _split(self, kv_cache: Tensor) -> _Views:
+    def _split(self, kv_cache: Tensor, head_size_v: int) -> _Views:
         """vLLM's cache is (pages, KV heads, block size, K then V)."""
         if self.format is NVFP4:
             return nvfp4_views(kv_cache)
+        if self.format is ANCHORED:
+            return anchored_views(kv_cache, self.head_size, head_size_v)
         if self.quantised:
             kv_cache = kv_cache.view(self.kv_dtype)  # vLLM holds FP8 as bytes.
         keys, values = kv_cache.transpose(1, 2).tensor_split((self.head_size,), dim=-1)

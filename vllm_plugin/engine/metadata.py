@@ -19,7 +19,6 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from ..api.attention import Plan, plan_attention, renew
-from ..core.formats import NVFP4
 from ..core.spec import AttentionSpec
 from ..runtime.device import device_at
 from . import coverage
@@ -58,8 +57,8 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         self.kinds: dict[str, _Kind] = {}
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
-            if impl.format is NVFP4:
-                _check_nvfp4_layout(vllm_config)
+            if impl.format.scale_block:
+                _check_pages_are_runs(vllm_config)
             specs = {
                 causal: impl.spec(layer.head_size_v, kv_cache_spec.block_size, causal)
                 for causal in (True, False)
@@ -150,10 +149,10 @@ def _masks(layer: Any) -> tuple[bool, ...]:
     return (True, False) if layer.impl.config.attention_config.use_non_causal else (True,)
 
 
-def _check_nvfp4_layout(config: VllmConfig) -> None:
+def _check_pages_are_runs(config: VllmConfig) -> None:
     layout = config.cache_config.get_resolved_kv_cache_layout()
     if not layout.is_block_compact:
         raise ValueError(
-            f"an NVFP4 page must be one run of bytes, which it is not in the {layout.name} "
-            "layout: unset VLLM_KV_CACHE_LAYOUT"
+            f"an NVFP4 or anchored page must be one run of bytes, which it is not in the "
+            f"{layout.name} layout: unset VLLM_KV_CACHE_LAYOUT"
         )

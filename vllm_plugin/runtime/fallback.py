@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..core import codecs
+from ..core import anchored, codecs
 from ..core.call import Batch, Call, Write
 from ..core.formats import Format
 from ..core.spec import AttentionSpec, format_of
@@ -93,7 +93,11 @@ def _load(call: Call, request: Request, keys: range, side: int) -> Tensor:
     stored = request.gather((call.k, call.v)[side], keys)
     if call.block_scales is None:
         return stored.float()
-    return codecs.decode_nvfp4(stored, request.gather(call.block_scales[side], keys))
+    scales = request.gather(call.block_scales[side], keys)
+    if side == 0 and call.anchors is not None:
+        anchors = call.anchors[request.pages_of(keys, call.k.shape[1]), 0]
+        return anchored.decode_keys(stored, scales, anchors)
+    return codecs.decode_fp4(stored, scales, format_of(stored.dtype))
 
 
 @torch.no_grad()
@@ -120,5 +124,10 @@ def _write(format: Format, write: Write) -> None:
             x /= scale.reshape(-1, 1)
         if write.block_scales is None:
             cache.view(torch.uint8)[where] = codecs.encode_fp8(x, cache.dtype).view(torch.uint8)
+        elif side == 0 and write.anchors is not None:
+            pages, first = where[0], where[1] == 0
+            write.anchors[pages[first], 0] = anchored.encode_anchors(x[first])
+            encoded = anchored.encode_keys(x, write.anchors[pages, 0])
+            cache[where], write.block_scales[side][where] = encoded
         else:
-            cache[where], write.block_scales[side][where] = codecs.encode_nvfp4(x)
+            cache[where], write.block_scales[side][where] = codecs.encode_fp4(x, format)

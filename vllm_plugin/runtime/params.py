@@ -70,4 +70,6 @@ def _factors(params: Any, source: Call | Write, *names: str) -> None:
 
 def _cache(cache: Any, k: Tensor, v: Tensor, scaled: Call | Write) -> None:
     cache.pages, cache.page_size = (1, *k.shape)[-4:-2]
-    _views(cache, k=k, v=v, k_scales=scaled.k_scales, v_scales=scaled.v_scales)
+    _views(
+        cache, k=k, v=v, k_scales=scaled.k_scales, v_scales=scaled.v_scales, anchors=scaled.anchors
+    )

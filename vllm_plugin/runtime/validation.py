@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..core import settings
 from ..core.call import Batch, Call, Write
-from ..core.codecs import MAX_SCALE_BYTE
 from ..core.errors import IndexFault
-from ..core.spec import MAX_LENGTH, AttentionSpec
+from ..core.spec import MAX_LENGTH, AttentionSpec, format_of
 from .device import Device
 
 KEY_TILE = 2048  # Keys that PyTorch gathers at a time.
@@ -37,7 +36,12 @@ class Request:
         if self.pages is None:
             return stored[self.offset + keys.start : self.offset + keys.stop]
         positions = torch.arange(keys.start, keys.stop, device=stored.device)
-        return stored[self.pages[positions // stored.shape[1]].long(), positions % stored.shape[1]]
+        return stored[self.pages_of(keys, stored.shape[1]), positions % stored.shape[1]]
+
+    def pages_of(self, keys: range, block_size: int) -> Tensor:
+        assert self.pages is not None
+        positions = torch.arange(keys.start, keys.stop, device=self.pages.device)
+        return self.pages[positions // block_size].long()
 
 
 def wanted(validate: bool | None, device: Device) -> bool:
@@ -130,11 +134,13 @@ def check_block_scales(requests: list[Request], call: Call) -> None:
     """Quire reads any scale byte, but one that its writer never emits is a sign of damage."""
     if call.block_scales is None:
         return
+    format = format_of(call.k.dtype)
+    scaled = call.block_scales[1:2] if format.anchored else call.block_scales
     for request in requests:
         for keys in request.tiles():
-            sides = [request.gather(side, keys).flatten(1) for side in call.block_scales]
+            sides = [request.gather(side, keys).flatten(1) for side in scaled]
             scales = torch.cat(sides, dim=1)
-            if found := _first(scales > MAX_SCALE_BYTE):
+            if found := _first(scales > format.max_scale_byte):
                 raise IndexFault("block_scale", request.index, keys[found[0]], int(scales[found]))
 
 

@@ -9,9 +9,11 @@ from ..api.attention import plan_attention, run_attention
 from ..api.cache import write_kv_cache
 from ..catalog.selection import Kernel
 from ..catalog.variants import DecodeVariant
+from ..core import anchored
 from ..core.formats import FORMATS
 from ..core.spec import AttentionSpec, dtype_of
 from ..runtime.device import Device
+from .pages import empty_cache
 
 # Of a row's norm. Rounding weights and output to bfloat16 alone gives about 0.003.
 TOLERANCE = 0.01
@@ -64,6 +66,16 @@ def _exact_values(spec: AttentionSpec, generator: torch.Generator) -> Tensor:
     return values.to(spec.dtype)
 
 
+def _exact_anchored_keys(spec: AttentionSpec, generator: torch.Generator) -> Tensor:
+    """Once rotated, each is its page's anchor plus whole steps at right angles to it."""
+    shape = (_KEYS, spec.num_kv_heads, spec.head_size // anchored.BLOCK, anchored.BLOCK)
+    levels = torch.randint(-2, 3, shape, generator=generator).float()
+    levels[..., 1] = -32  # Fixes the step.
+    levels[:: spec.block_size] = 0
+    levels[..., 0] = torch.randint(1, 33, shape[1:3], generator=generator)
+    return (anchored.hadamard(levels) / 32).flatten(-2).to(spec.dtype)
+
+
 def _reference(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     k, v = (each.double().repeat_interleave(spec.group, 1) for each in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k) * spec.head_size**-0.5
@@ -77,26 +89,16 @@ def _attend(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     def ints(*values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=q.device)
 
-    block_size = spec.block_size or 16
-    pages = -(-_KEYS // block_size)
-    widths = [spec.format.data_width(spec.head_size)] * 2
-    if spec.format.scale_block:
-        widths += [spec.format.scale_width(spec.head_size)] * 2
-    shape = (pages, block_size, spec.num_kv_heads)
-    cache = [q.new_zeros((*shape, width), dtype=spec.kv_dtype) for width in widths]
-
-    def scales() -> tuple[Tensor, Tensor] | None:
-        return (cache[2], cache[3]) if len(cache) == 4 else None
-
-    slots = torch.arange(_KEYS, device=q.device)
-    write_kv_cache(k, v, cache[0], cache[1], slots, block_scales=scales())
+    keys, values, scales = empty_cache(spec, _KEYS, q.device)
+    write_kv_cache(k, v, keys, values, torch.arange(_KEYS, device=q.device), block_scales=scales)
     if spec.block_size:
-        table = ints(*range(pages))[None]
+        table = ints(*range(len(keys)))[None]
         plan = plan_attention(spec, ints(0, len(q)), len(q), seqused_k=ints(_KEYS))
     else:
-        table, cache = None, [each.flatten(0, 1) for each in cache]
+        table, keys, values = None, keys.flatten(0, 1), values.flatten(0, 1)
+        scales = scales and tuple(each.flatten(0, 1) for each in scales)
         plan = plan_attention(spec, ints(0, len(q)), len(q), cu_seqlens_k=ints(0, _KEYS))
-    return run_attention(plan, q, cache[0], cache[1], block_table=table, block_scales=scales())[0]
+    return run_attention(plan, q, keys, values, block_table=table, block_scales=scales)[0]
 
 
 def worst_error(device: Device, spec: AttentionSpec, queries: int) -> float:
@@ -104,6 +106,8 @@ def worst_error(device: Device, spec: AttentionSpec, queries: int) -> float:
     generator = torch.Generator().manual_seed(0)
     q = torch.randn(queries, spec.num_heads, spec.head_size, generator=generator).to(spec.dtype)
     k, v = _exact_values(spec, generator), _exact_values(spec, generator)
+    if spec.format.anchored:
+        k = _exact_anchored_keys(spec, generator)
     out = _attend(spec, *(each.to(device.place) for each in (q, k, v))).cpu().double()
     device.raise_fault()
     want = _reference(spec, q, k, v)

@@ -1,6 +1,7 @@
 // A consumer warpgroup: 64 query rows against the tiles that the producer delivers.
 #pragma once
 
+#include "cache/rotation.cuh"
 #include "prefill/hopper/policy.cuh"
 #include "prefill/hopper/products.cuh"
 #include "prefill/output.cuh"
@@ -19,6 +20,9 @@ class Turns {
   QUIRE_DEVICE void pass() const {
     ptx::named_arrive(kFirstId + (mine_ + 1 == kConsumers ? 0 : mine_ + 1), kPairThreads);
   }
+
+  // Waits for this consumer's other warps.
+  QUIRE_DEVICE void meet() const { ptx::named_sync(kFirstId + kConsumers + mine_, 128); }
 
   // Leaves no barrier half arrived at.
   static QUIRE_DEVICE void finish(int consumer) {
@@ -118,10 +122,17 @@ class Consumer {
     piece_at_.advance();
     if (piece.exists()) {
       shared_.q_ring.await_full(q_at_);
+      if constexpr (kAnchored<typename Config::Format>) rotate_queries();
       queries_.take(shared_.q[q_at_.stage], warp_);
       if (Config::kHoldsQueries) shared_.q_ring.release(q_at_);
     }
     return piece;
+  }
+
+  QUIRE_DEVICE void rotate_queries() {
+    rotate_rows<T>(shared_.q[q_at_.stage], 16 * warp_, 16);
+    ptx::fence_async_proxy();
+    if (!Config::kHoldsQueries) turns_.meet();  // wgmma reads all four warps' rows.
   }
 
   QUIRE_DEVICE bool has_rows(const Piece& piece) const {
@@ -156,7 +167,8 @@ class Consumer {
   typename Config::Shared& shared_;
   const int warp_;  // Among the consumers' warps.
   const Turns<Config::kConsumers> turns_;
-  Queries<T, Config::kDepth, Config::kHoldsQueries, typename Config::QueryTile> queries_;
+  Queries<typename Config::Key, Config::kDepth, Config::kHoldsQueries, typename Config::QueryTile>
+      queries_;
   typename Config::PieceRing::Cursor piece_at_;
   typename Config::QueryRing::Cursor q_at_;
   typename Config::KvRing::Cursor at_;  // For both rings: V runs a stage behind K.

@@ -72,8 +72,10 @@ struct Config {
   // four.
   using Weight = std::conditional_t<kStaged && !Format::kBlockScaled, Fp16, T>;
 
+  using Key = KeyType<T, Format>;  // And that of the first.
+
   using KeyCopy =
-      TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, 4 * kProducers, Operand::kKeys>;
+      TileCopy<Key, Format, Variant::kPaged, kKeys, kDepth, 4 * kProducers, Operand::kKeys>;
   using ValueCopy = TileCopy<Weight, Format, Variant::kPaged, kKeys, round_up(kDepth, 64),
                              4 * kProducers, Operand::kValues>;
 

@@ -7,12 +7,15 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ...api.cache import nvfp4_views
-from ...core.codecs import decode_nvfp4
-from ...core.formats import NVFP4
+from ...api.cache import nvfp4_views, write_kv_cache
+from ...core.anchored import decode_keys
+from ...core.codecs import decode_fp4
+from ...core.formats import ANCHORED, NVFP4
+from ..pages import empty_cache
 from .workloads import Workload
 
 CACHE_BYTES = 400_000_000  # Distinct bytes in each replay: eight times an H100's L2.
+_TOKENS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -21,15 +24,18 @@ class Cache:
 
     k: Tensor
     v: Tensor
-    block_scales: tuple[Tensor, Tensor] | None = None
+    block_scales: tuple[Tensor, ...] | None = None
 
     def read(self, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values in these slots, exactly, as float32."""
         k, v = (x.view(torch.uint8)[pages, offsets].view(x.dtype) for x in (self.k, self.v))
         if self.block_scales is None:
             return k.float(), v.float()
-        k_scales, v_scales = (x[pages, offsets] for x in self.block_scales)
-        return decode_nvfp4(k, k_scales), decode_nvfp4(v, v_scales)
+        k_scales, v_scales = (x[pages, offsets] for x in self.block_scales[:2])
+        if len(self.block_scales) == 2:
+            return decode_fp4(k, k_scales, NVFP4), decode_fp4(v, v_scales, NVFP4)
+        anchors = self.block_scales[2][pages, 0]
+        return decode_keys(k, k_scales, anchors), decode_fp4(v, v_scales, ANCHORED)
 
 
 class Case:
@@ -95,6 +101,8 @@ class Case:
         spec = self.spec
         if spec.format is NVFP4:
             return self._nvfp4_cache(pages)
+        if spec.format is ANCHORED:
+            return self._anchored_cache(pages)
         rows = self._page_rows(spec.num_kv_heads)
         packed = self.random(pages, *rows, spec.head_size + spec.head_size_v).to(spec.kv_dtype)
         if self.head_major:
@@ -116,6 +124,16 @@ class Case:
         for side in scales:
             # Scales from 1/4 to 1/2 give the values a deviation near 1.
             side.bitwise_and_(0x07).bitwise_or_(0x28)
+        return Cache(k, v, scales)
+
+    def _anchored_cache(self, pages: int) -> Cache:
+        """Its pages are head-major in every layout."""
+        spec, tokens = self.spec, pages * self.block_size
+        k, v, scales = empty_cache(spec, tokens, self.place)
+        for slots in torch.split(torch.arange(tokens, device=self.place), _TOKENS_AT_ONCE):
+            sizes = spec.head_size, spec.head_size_v
+            key, value = (self.random(len(slots), spec.num_kv_heads, size) for size in sizes)
+            write_kv_cache(key, value, k, v, slots, block_scales=scales)
         return Cache(k, v, scales)
 
     def _page_rows(self, heads: int) -> tuple[int, int]:

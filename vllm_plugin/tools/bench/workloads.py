@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...core.formats import NVFP4
+from ...core.formats import ANCHORED, NVFP4
 from ...core.spec import AttentionSpec, dtype_of
 from .lengths import K, chat_lengths
 from .names import HEAD512
@@ -47,7 +47,8 @@ class Workload:
         spec = self.spec
         seen = sum(keys - self.first_key(keys - queries) for queries, keys in self.requests)
         seen -= sum(tokens * (len(self.requests) - copies) for tokens, copies in self.prefixes)
-        return seen * spec.num_kv_heads * spec.format.row_bytes(spec.head_size + spec.head_size_v)
+        size = spec.format.token_bytes(spec.head_size, spec.head_size_v, spec.block_size or 1)
+        return seen * spec.num_kv_heads * size
 
     @property
     def moved_bytes(self) -> int:
@@ -92,6 +93,10 @@ def fp8(spec: AttentionSpec) -> AttentionSpec:
 
 def nvfp4(spec: AttentionSpec) -> AttentionSpec:
     return replace(spec, kv_dtype=dtype_of(NVFP4))
+
+
+def anchored(spec: AttentionSpec) -> AttentionSpec:
+    return replace(spec, kv_dtype=dtype_of(ANCHORED))
 
 
 def decodes(count: int, keys: int, queries: int = 1) -> Requests:
@@ -208,6 +213,9 @@ _UNSHARED: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
         "llama 1x128k": (nvfp4(LLAMA), decodes(1, 128 * K)),
         "llama 8k": (nvfp4(LLAMA), prompts(1, 8 * K)),
     },
+}
+_UNSHARED["anchored"] = {
+    name: (anchored(spec), requests) for name, (spec, requests) in _UNSHARED["fp8"].items()
 }
 STANDARD = [Workload("shared", name, *call) for name, call in _SHARED.items()] + [
     Workload(group, name, *call)
