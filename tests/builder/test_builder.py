@@ -61,12 +61,14 @@ def test_a_unit_registers_its_variant_in_each_dtype():
     hopper, portable = translation_units([PREFILL], ["bf16", "fp16:fp8_e4m3"], hopper=True)
     assert (hopper.tier, portable.tier) == ("hopper", "portable")
     assert " ".join(hopper.text.split()) == (
-        '#include "sm90/prefill.cuh" namespace quire { '
+        '#include "prefill/hopper/kernel.cuh" #include "host/registration.cuh" namespace quire { '
         "using Variant = PrefillVariant<128, true, true, false, false, true, false>; "
-        "static const Registration< sm90::Prefill<Variant, Bf16, Native>, "
-        "sm90::Prefill<Variant, Fp16, E4m3>> registration; } // namespace quire"
+        "static const Registration< hopper::Prefill<Variant, Bf16, Native>, "
+        "hopper::Prefill<Variant, Fp16, E4m3>> registration; } // namespace quire"
     )
-    assert portable.text == hopper.text.replace("sm90", "sm80")
+    assert portable.text == hopper.text.replace("hopper/kernel", "hopper").replace(
+        "hopper", "portable"
+    )
 
 
 def test_anchored_is_left_out_without_pages():
@@ -231,7 +233,7 @@ def test_fallback_only_says_why(cuda_home, monkeypatch, caplog):
 
 TOY_KERNEL = """
 #pragma once
-#include "common.cuh"
+#include "host/registration.cuh"
 namespace quire::{tier} {{
 template <class V, class Q, class K> struct Prefill {{
   static const void* entry() {{ return reinterpret_cast<const void*>(kernel<Prefill>); }}
@@ -239,10 +241,10 @@ template <class V, class Q, class K> struct Prefill {{
 }}
 """
 TOY = {
-    "sm80/prefill.cuh": TOY_KERNEL.format(tier="sm80"),
-    "sm90/prefill.cuh": TOY_KERNEL.format(tier="sm90")
+    "prefill/portable.cuh": TOY_KERNEL.format(tier="portable"),
+    "prefill/hopper/kernel.cuh": TOY_KERNEL.format(tier="hopper")
     + "#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)\n#error not 90a\n#endif\n",
-    "common.cuh": """
+    "host/registration.cuh": """
 #pragma once
 extern int registered;
 namespace quire {
@@ -305,7 +307,7 @@ def test_build_is_incremental_and_self_contained(toy, capfd):
     assert "cuda" not in dynamic and "registered" not in dynamic
 
     assert build(root, both, capfd)[0] == []
-    (root / "csrc/sm90/prefill.cuh").touch()
+    (root / "csrc/prefill/hopper/kernel.cuh").touch()
     assert build(root, both, capfd)[0] == [f"{hopper.name}.cu"]
     assert build(root, replace(both, units=[portable]), capfd)[0] == []
     assert registered(root, "second.so") == 1

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     if (threadIdx.x != 0) return;
     constexpr int kWriters = Config::kStaged ? 4 * Config::kProducers : 1,
                   kReaders = 4 * Config::kConsumers;
-    shared.q_ring.init(1, kReaders);
+    shared.q_ring.init(32, kReaders);
     shared.k_ring.init(kWriters, kReaders);
     shared.v_ring.init(kWriters, kReaders);
     shared.piece_ring.init(1, Config::kThreads / 32);

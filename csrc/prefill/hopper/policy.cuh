@@ -86,7 +86,7 @@ struct Config {
   static constexpr int kPieces = 4;  // Consumers hold two, and producers run ahead.
 
   using QueryTile = Tile<kRows, kDepth>;
-  using QueryRing = Ring<kQueryStages>;
+  using QueryRing = Ring<kQueryStages, Leaves::kEveryLane>;
   using KvRing = Ring<Policy::kStages>;
   using PieceRing = Ring<kPieces, Leaves::kEveryLane>;
 

@@ -1,4 +1,5 @@
-// The producer warp that brings each piece's rows of Q into shared memory.
+// The producer warp that brings each piece's rows of Q into shared memory. Every lane arrives at
+// the ring, since in a gather every lane writes.
 #pragma once
 
 #include "prefill/hopper/policy.cuh"
@@ -31,7 +32,7 @@ class QueryLoader {
     if (!Config::kHoldsQueries && slab < Target::kSlabs) ptx::prefetch_box(maps_.q, corner);
     shared_.q_ring.await_empty_idly(at_);
     ptx::Barrier& full = shared_.q_ring.full[at_.stage];
-    if (slab == 0) full.arrive_expecting(Target::kSlabs * tiling.tokens * tiling.heads * 128);
+    full.arrive_expecting(slab < Target::kSlabs ? tiling.tokens * tiling.heads * 128 : 0);
     __syncwarp();
     if (slab < Target::kSlabs) ptx::load_box(tile.slabs[slab], maps_.q, full, corner);
     __syncwarp();
@@ -66,7 +67,9 @@ class QueryLoader {
     ptx::commit_copies();
     ptx::await_copies<0>();
     ptx::fence_async_proxy();
-    shared_.q_ring.publish(at_);
+    shared_.q_ring.full[at_.stage].arrive();
+    __syncwarp();
+    at_.advance();
   }
 
   const MappedParams& maps_;

@@ -23,8 +23,8 @@ struct Ring {
 
   ptx::Barrier full[kStages], empty[kStages];
 
-  QUIRE_DEVICE void init(int writing_warps, int reading_warps) {
-    for (ptx::Barrier& barrier : full) barrier.init(writing_warps);
+  QUIRE_DEVICE void init(int writers, int reading_warps) {
+    for (ptx::Barrier& barrier : full) barrier.init(writers);
     for (ptx::Barrier& barrier : empty) barrier.init(reading_warps * (kEveryLane ? 32 : 1));
   }
 
