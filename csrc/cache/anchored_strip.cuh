@@ -40,16 +40,14 @@ struct AnchoredStrip {
     }
   }
 
-  // Converts the strip into 16 rows of a tile. They stay rotated, and the anchor is added in: fp16
-  // has three bits more than the bf16 keys that were stored.
+  // Converts the strip into 16 rows of an fp16 tile, for queries of type T. They stay rotated, and
+  // the anchor is added in.
   template <class T, class Target>
   QUIRE_DEVICE void expand(Target& tile, int first_row) {
-    static_assert(std::is_same_v<T, Fp16>);
     const unsigned lane = fresh_lane_id(), row = lane % kStripKeys, half = lane / kStripKeys;
 #pragma unroll 1  // A producer has registers for one block.
     for (unsigned block = 0; block < kBlocks; ++block) {
       const uint32_t both = factors[block][row];
-      const uint32_t step = ptx::permute(both, 0, 0x1010), share = ptx::permute(both, 0, 0x3232);
       uint32_t low[3], high[3];
       QUIRE_UNROLL
       for (int i = 0; i < 3; ++i) {
@@ -57,8 +55,7 @@ struct AnchoredStrip {
         low[i] = words.x, high[i] = words.y;
       }
       const auto key = [&](uint2 levels, uint32_t first, uint32_t second) -> uint2 {
-        return {ptx::multiply_add_fp16(first, share, ptx::multiply<Fp16>(levels.x, step)),
-                ptx::multiply_add_fp16(second, share, ptx::multiply<Fp16>(levels.y, step))};
+        return {restore<T>(levels.x, first, both), restore<T>(levels.y, second, both)};
       };
       QUIRE_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
@@ -68,6 +65,23 @@ struct AnchoredStrip {
         const uint2 right = key(Anchored::levels(high, quarter), base.z, base.w);
         tile.chunk(row, chunk)[8 * first_row] = {left.x, left.y, right.x, right.y};
       }
+    }
+  }
+
+ private:
+  // step * levels + share * anchor, for a pair of channels. Paired arithmetic rounds twice, which
+  // only a bf16 model, with three bits fewer, does not notice.
+  template <class T>
+  static QUIRE_DEVICE uint32_t restore(uint32_t levels, uint32_t anchor, uint32_t factors) {
+    if constexpr (std::is_same_v<T, Bf16>) {
+      const uint32_t steps = ptx::multiply<Fp16>(levels, ptx::permute(factors, 0, 0x1010));
+      return ptx::multiply_add_fp16(anchor, ptx::permute(factors, 0, 0x3232), steps);
+    } else {
+      const auto at = [](uint32_t pair, int half) { return ptx::to_float<T>(pair >> 16 * half); };
+      const auto channel = [&](int half) {
+        return fmaf(at(anchor, half), at(factors, 1), at(levels, half) * at(factors, 0));
+      };
+      return ptx::pack<Fp16>(channel(0), channel(1));
     }
   }
 };

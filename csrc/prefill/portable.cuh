@@ -29,7 +29,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
 
   using Fragment = QueriesDown<kWarpTiles>;
   using Key = KeyType<T, Format>;
-  using KeyCopy = TileCopy<Key, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys>;
+  using KeyCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys>;
   using ValueCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kValues>;
   static constexpr int kScores = kWarpTiles * kKeys / 2, kSums = kWarpTiles * kColumns / 2;
 

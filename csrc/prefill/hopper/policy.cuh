@@ -75,7 +75,7 @@ struct Config {
   using Key = KeyType<T, Format>;  // And that of the first.
 
   using KeyCopy =
-      TileCopy<Key, Format, Variant::kPaged, kKeys, kDepth, 4 * kProducers, Operand::kKeys>;
+      TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, 4 * kProducers, Operand::kKeys>;
   using ValueCopy = TileCopy<Weight, Format, Variant::kPaged, kKeys, round_up(kDepth, 64),
                              4 * kProducers, Operand::kValues>;
 
