@@ -26,6 +26,7 @@ from vllm_plugin import (
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2, NVFP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8
 ANCHORED = torch.int8
+DS_MLA = torch.uint8  # In a latent layer.
 BLOCK_SCALED = (NVFP4, ANCHORED)
 QUANTISED = (E4M3, E5M2, *BLOCK_SCALED)
 CANARY = 0xA5
@@ -44,7 +45,7 @@ def label(value):
     """A short test id."""
     if isinstance(value, dict):
         return ",".join(f"{name}={label(each)}" for name, each in value.items()) or "plain"
-    return str(value).removeprefix("torch.").replace(" ", "")
+    return str(getattr(value, "__name__", value)).removeprefix("torch.").replace(" ", "")
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Case:
     k: Callable | None = None
     v: Callable | None = None
     seed: int = 0
+    latent: bool = False  # Values are scored too.
     # For each request, how its row of the table begins: (name, pages) of some runs. Runs of one
     # name start at one column, and are the same pages. With these, the plan is given the table.
     prefixes: list | None = None
@@ -97,6 +99,7 @@ class Case:
             window=self.window,
             sinks=self.sinks is not False,
             lse=self.lse,
+            latent=self.latent,
         )
 
     def check(self, tier):
@@ -127,6 +130,9 @@ class Layer:
         q = self._values(case.q, sum(queries), case.heads[0], case.head_size)
         q = torch.cat([q, q.new_full((case.padding, *q.shape[1:]), case.garbage)])
         self.tensors["q"] = q.to(case.q_dtype or case.dtype)
+        if case.latent:
+            q_v = self._values(case.q, len(q), case.heads[0], case.head_size_v)
+            self.tensors["q_v"] = q_v.to(case.q_dtype or case.dtype)
         self._store_keys_and_values(keys)
         self._draw_factors()
 
@@ -157,7 +163,7 @@ class Layer:
             for k_part, v_part in zip(*parts, strict=False)
         ]
         self.tensors["k"], self.tensors["v"] = pools[0]
-        if case.kv in BLOCK_SCALED:
+        if len(pools) > 1:
             self.tensors["block_scales"] = pools[1]
         if case.kv == ANCHORED:
             anchors = parts[0][2]
@@ -168,6 +174,9 @@ class Layer:
     def _encode(self, x, side, keys):
         """The tensors that store keys or values, and what they stand for."""
         kv = self.spec.kv_dtype
+        if kv == DS_MLA and self.case.latent:
+            stored, exact = oracle.plain_ds_mla(x, side)
+            return (stored,), exact
         if kv == NVFP4:
             stored = oracle.plain_nvfp4(x)
             return stored, oracle.nvfp4_values(*stored)
@@ -291,6 +300,8 @@ class Layer:
         """The oracle's output (tokens, heads, size), LSE (heads, tokens) and spread."""
         case, spec, tensors = self.case, self.spec, self.tensors
         q, requests = tensors["q"].double(), len(case.requests)
+        if case.latent:
+            q = torch.cat([q, tensors["q_v"].double()], -1)
         out = q.new_zeros(spec.num_heads, len(q), spec.head_size_v)
         lse, spread = q.new_full(out.shape[:2], -math.inf), q.new_zeros(out.shape[:2])
 
@@ -306,11 +317,17 @@ class Layer:
                 exact[slice(*keys)] * factor(name, index, spec.num_kv_heads, case.kv in QUANTISED)
                 for exact, name in zip(self.exact, ("k_descale", "v_descale"), strict=True)
             )
+            if case.latent:
+                scored = self.exact[1][slice(*keys)]
+                scored = scored * factor(
+                    "k_descale", index, spec.num_kv_heads, case.kv in QUANTISED
+                )
+                k = torch.cat([k, scored], -1)
             out[:, rows], lse[:, rows], spread[:, rows] = oracle.attention(
                 q[rows] * q_descale.repeat_interleave(spec.group, 0),
                 k,
                 v,
-                scale=case.scale or 1 / math.sqrt(case.head_size),
+                scale=case.scale or 1 / math.sqrt(q.shape[-1]),
                 causal=case.causal,
                 window=case.window,
                 softcap=case.softcap,

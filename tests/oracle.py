@@ -157,3 +157,14 @@ def plain_anchored(keys, firsts):
     tops = torch.cat([codes[..., 48:] // 4**i % 4 for i in range(3)], -1)
     data = (codes[..., :48] + 64 * tops).to(torch.uint8).flatten(-2).view(torch.int8)
     return data, torch.cat([step, share], -1).flatten(-2).view(torch.uint8), anchors.flatten(-2)
+
+
+def plain_ds_mla(x, side):
+    """The bytes of keys or of values in DeepSeek's FP8 rows, and what they stand for."""
+    if side == 0:
+        return x.bfloat16().view(torch.uint8), x.bfloat16().double()
+    blocks = x.unflatten(-1, (4, 128))
+    scales = blocks.abs().amax(-1) / 448
+    codes = (blocks / scales[..., None]).to(torch.float8_e4m3fn)
+    stored = torch.cat([codes.flatten(-2).view(torch.uint8), scales.view(torch.uint8)], -1)
+    return stored, (codes.double() * scales.double()[..., None]).flatten(-2)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .api.attention import workspace_bytes as workspace_bytes
     from .api.cache import anchored_bytes as anchored_bytes
     from .api.cache import anchored_views as anchored_views
+    from .api.cache import latent_views as latent_views
     from .api.cache import nvfp4_views as nvfp4_views
     from .api.cache import write_kv_cache as write_kv_cache
     from .api.flash import flash_attn_varlen_func as flash_attn_varlen_func
@@ -36,6 +37,7 @@ _MODULES = {
     "flash_attn_varlen_func": "api.flash",
     "flash_attn_with_kvcache": "api.flash_cache",
     "get_scheduler_metadata": "api.flash",
+    "latent_views": "api.cache",
     "merge_attn_states": "api.merge",
     "nvfp4_views": "api.cache",
     "plan_attention": "api.attention",

@@ -64,12 +64,22 @@ class Softmax {
   // Shapes and masks the scores of the keys from `first_key` on, and brings the maxima up to them.
   template <int kScores>
   QUIRE_DEVICE void admit(float (&scores)[kScores], int first_key) {
+    admit(scores, first_key, [](int) { return false; });
+  }
+
+  // The same, where `absent(offset)` says that the lane's key at this offset is no key at all.
+  template <int kScores, class Absent>
+  QUIRE_DEVICE void admit(float (&scores)[kScores], int first_key, Absent absent) {
     constexpr int kKeys = Fragment::offset(kScores);
     tile_scale_ = scale_;
     if (!plain_.holds(first_key, kKeys)) [[unlikely]] {
       const int lane_key = first_key + Fragment::lane_offset();
       if (plain_.end == kAllShaped) shape(scores, lane_key), tile_scale_ = 1;
       if (!unmasked().holds(first_key, kKeys)) hide(scores, lane_key);
+    }
+    QUIRE_UNROLL
+    for (int i = 0; i < kScores; ++i) {
+      if (absent(Fragment::offset(i))) scores[i] = -INFINITY;
     }
     raise_maxima(scores);
   }

@@ -75,7 +75,7 @@ struct Tiling {
 struct Layer {
   int heads, head_size, head_size_v;
   Divisor kv_heads;
-  Divisor block_size;  // 0 if not paged.
+  Divisor block_size;  // Keys to an entry of the table; 0 if not paged.
   int left, right;     // How far a query sees; kMaxLength for no limit.
   bool fp16;
   bool tma;             // Whether decode may use it.
@@ -114,6 +114,7 @@ struct AttentionParams : StepParams {
   float* sums;
   int tokens;
   View q, out;
+  View q_v;    // Of a latent layer: what meets the values in a score.
   float* lse;  // (heads, tokens)
   Cache cache;
   float softmax_scale, softcap;

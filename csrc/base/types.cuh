@@ -21,6 +21,7 @@ struct Fp16 {
 template <int HeadSize, bool Paged, bool Causal, bool Local, bool Sink, bool Lse, bool B16>
 struct PrefillVariant {
   static_assert(Paged || !B16, "b16 is a policy for pages");
+  static constexpr const char* kKind = "prefill";
   static constexpr Phase kPhase = kPrefill;
   static constexpr int kHeadSize = HeadSize;
   static constexpr bool kPaged = Paged, kCausal = Causal, kLocal = Local;
@@ -32,12 +33,24 @@ struct PrefillVariant {
 
 template <int QGroup, int HeadSize, int PageSize, bool Causal, bool Local, bool Sink>
 struct DecodeVariant {
+  static constexpr const char* kKind = "decode";
   static constexpr Phase kPhase = kDecode;
   static constexpr int kQGroup = QGroup, kHeadSize = HeadSize, kPageSize = PageSize;
   static constexpr bool kPaged = true, kCausal = Causal, kLocal = Local;
   static constexpr bool kSink = Sink, kLse = true, kMayGroup = false;
 
   static std::vector<int> fields() { return {QGroup, HeadSize, PageSize, Causal, Local, Sink}; }
+};
+
+// Its masks are left to run time, where they cost nothing beside so long a row.
+template <int Rows, bool Sparse, bool Prefill>
+struct LatentVariant {
+  static constexpr const char* kKind = "latent";
+  static constexpr Phase kPhase = Prefill ? kPrefill : kDecode;
+  static constexpr int kRows = Rows;
+  static constexpr bool kSparse = Sparse, kMayGroup = Prefill, kCausal = false, kLocal = true;
+
+  static std::vector<int> fields() { return {Rows, Sparse, Prefill}; }
 };
 
 }  // namespace quire

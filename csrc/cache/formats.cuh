@@ -110,6 +110,11 @@ struct E5m2 : Fp8<Minifloat<5, 2, 0x7B>> {
   static constexpr const char* kName = "fp8_e5m2";
 };
 
+// DeepSeek's latent rows. Each 128 values have a float32 scale, after all values; keys are bf16.
+struct DsMla : E4m3 {
+  static constexpr const char* kName = "fp8_ds_mla";
+};
+
 // E2M1 values, low nibble first. Each 16 share a scale, which is E4M3 with bit 7 ignored.
 struct Nvfp4 {
   using Code = Minifloat<2, 1, 7>;

@@ -1,11 +1,8 @@
 // Decode's two products, transposed: keys, then value columns, fill the MMA's 16-row side, and the
 // few queries its 8-column side.
-//
-// ldmatrix reads a strip as stored, whatever its format, and the words are converted in registers.
-// That shuffles the head dimension. A dot product does not mind, once the queries are shuffled
-// alike, and `column` undoes it for the output.
 #pragma once
 
+#include "cache/operands.cuh"
 #include "cache/rotation.cuh"
 #include "decode/anchored_scores.cuh"
 #include "decode/policy.cuh"
@@ -17,7 +14,7 @@ template <class T, class Format, int kColumns, int kQueryTiles, bool kShared>
 class DecodeMma {
  public:
   using Pair = StripPair<Format, kColumns>;
-  static constexpr int kPairs = Format::kPairs;
+  using Operands = StripOperands<T, Format, kColumns>;
   static constexpr int kScores = 4 * kQueryTiles;  // Of one strip.
   static constexpr int kSums = kColumns / 16 * kScores;
 
@@ -37,7 +34,7 @@ class DecodeMma {
       score_anchored<kQueryTiles, kShared>(
           scores, strips.keys, [this](int tile, int step) { return query(tile, step); });
     } else {
-      each_operand<false>(strips, [&](int step, const uint32_t (&a)[4]) {
+      Operands::template each<false>(Half{strips, false}, [&](int step, const uint32_t (&a)[4]) {
         QUIRE_UNROLL
         for (int tile = 0; tile < kQueryTiles; ++tile) {
           const uint2 b = query(tile, step);
@@ -49,26 +46,22 @@ class DecodeMma {
 
   // sums += V, transposed, times weights[0 .. kScores).
   static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float* weights, Pair& strips) {
-    uint32_t b[2 * kQueryTiles];
-    QUIRE_UNROLL
-    for (int i = 0; i < 2 * kQueryTiles; ++i) {
-      b[i] = ptx::transpose(ptx::pack<T>(weights[2 * i], weights[2 * i + 1]));
-    }
-    each_operand<true>(strips, [&](int step, const uint32_t (&a)[4]) {
-      QUIRE_UNROLL
-      for (int tile = 0; tile < kQueryTiles; ++tile) {
-        ptx::mma<T>(sums + step * kScores + 4 * tile, a, b[2 * tile], b[2 * tile + 1]);
-      }
-    });
+    Operands::template accumulate<kQueryTiles>(sums, weights, Half{strips, true});
   }
 
   // The value column of sums[i].
-  static QUIRE_DEVICE int column(int i) {
-    const int pair = i / kScores * 2 + i / 2 % 2;
-    return (pair / kPairs * 8 + lane_id() / 4) * kPairs + pair % kPairs;
-  }
+  static QUIRE_DEVICE int column(int i) { return Operands::template column<kQueryTiles>(i); }
 
  private:
+  // The keys or the values of a pair, as a strip.
+  struct Half {
+    Pair& strips;
+    bool values;
+
+    QUIRE_DEVICE uint4* chunk(unsigned row, unsigned at) { return strips.chunk(values, row, at); }
+    QUIRE_DEVICE uint32_t* scales(int row, int at) { return strips.side(values).scales(row, at); }
+  };
+
   QUIRE_DEVICE void load_queries(const AttentionParams& params, const Piece& piece) {
     QUIRE_UNROLL
     for (int tile = 0; tile < kQueryTiles; ++tile) {
@@ -85,33 +78,13 @@ class DecodeMma {
         }
         rotate_queries(tile);
       } else {
-        load_shuffled(queries_[tile], reinterpret_cast<const Words*>(from), live);
+        Operands::load_query(queries_[tile], from, live);
       }
       if constexpr (kShared) {
         QUIRE_UNROLL
         for (int step = 0; step < kColumns / 16; ++step) {
           shared_[tile][step][lane_id()] = {queries_[tile][2 * step], queries_[tile][2 * step + 1]};
         }
-      }
-    }
-  }
-
-  struct alignas(4 * kPairs) Words {
-    uint32_t at[kPairs];
-  };
-
-  template <class Live>
-  static QUIRE_DEVICE void load_shuffled(uint32_t* to, const Words* from, Live live) {
-    QUIRE_UNROLL
-    for (int chunk = 0; chunk < Pair::kChunks; ++chunk) {
-      Words words = {};
-      if (live(chunk * 8 * kPairs)) words = from[chunk * 4 + lane_id() % 4];
-      QUIRE_UNROLL
-      for (int j = 0; j < kPairs; ++j) {
-        to[chunk * kPairs + j] = kPairs == 1
-                                     ? words.at[0]
-                                     : ptx::permute(words.at[j / 2], words.at[(j + kPairs) / 2],
-                                                    j % 2 ? 0x7632 : 0x5410);
       }
     }
   }
@@ -134,46 +107,6 @@ class DecodeMma {
       return shared_[tile][step][lane_id()];
     } else {
       return {queries_[tile][2 * step], queries_[tile][2 * step + 1]};
-    }
-  }
-
-  // Calls `use(step, a)` with the 16-bit operand for each 16 columns of K, or transposed, of V.
-  template <bool kTransposed, class Use>
-  static QUIRE_DEVICE void each_operand(Pair& strips, Use use) {
-    QUIRE_UNROLL
-    for (int chunk = 0; chunk < Pair::kChunks; chunk += 2) {
-      uint32_t words[4];  // Keys 0-7 and keys 8-15 of one chunk, then of the next.
-      ptx::load_matrices<kTransposed>(
-          words, strips.chunk(kTransposed, lane_id() % 16, chunk + lane_id() / 16));
-      uint32_t pairs[2][2 * kPairs];
-      QUIRE_UNROLL
-      for (int m = 0; m < 4; ++m) {
-        convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strips, m % 2 * 8,
-                             chunk + m / 2);
-      }
-      QUIRE_UNROLL
-      for (int j = 0; j < kPairs; ++j) {
-        const uint32_t *low = pairs[0] + 2 * j, *high = pairs[1] + 2 * j;
-        use(chunk / 2 * kPairs + j,
-            {low[0], kTransposed ? low[1] : high[0], kTransposed ? high[0] : low[1], high[1]});
-      }
-    }
-  }
-
-  // A lane's word is of one key, or if transposed, half each of two.
-  template <bool kTransposed>
-  static QUIRE_DEVICE void convert(uint32_t* pairs, uint32_t word, Pair& strips, int first_key,
-                                   int chunk) {
-    QUIRE_UNROLL
-    for (int j = 0; j < kPairs; ++j) pairs[j] = Format::template spread<T>(word, j);
-    if constexpr (Format::kBlockScaled) {
-      const int key = first_key + (kTransposed ? lane_id() % 4 * 2 : lane_id() / 4);
-      const int group = kTransposed ? lane_id() / 16 : lane_id() / 2 % 2;
-      const uint32_t* words = strips.side(kTransposed).scales(key, chunk);
-      const uint32_t scales =
-          Format::template scales<T>(words[0], words[kTransposed], chunk % 2 * 2 + group);
-      QUIRE_UNROLL
-      for (int j = 0; j < kPairs; ++j) pairs[j] = ptx::multiply<T>(pairs[j], scales);
     }
   }
 

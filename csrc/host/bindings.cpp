@@ -70,8 +70,9 @@ void bind_params(py::module_& m) {
   {
     using S = AttentionParams;
     bind_struct<S>(m, "AttentionParams", FIELD(requests), FIELD(table), FIELD(tokens), FIELD(q),
-                   FIELD(out), FIELD(cache), FIELD(softmax_scale), FIELD(softcap), FIELD(q_descale),
-                   FIELD(k_descale), FIELD(v_descale), FIELD(alibi_slopes), FIELD(float_sinks))
+                   FIELD(q_v), FIELD(out), FIELD(cache), FIELD(softmax_scale), FIELD(softcap),
+                   FIELD(q_descale), FIELD(k_descale), FIELD(v_descale), FIELD(alibi_slopes),
+                   FIELD(float_sinks))
         .def(py::init(&for_layer<S>));
   }
   {
@@ -97,6 +98,7 @@ struct Address {
 
 constexpr Address<AttentionParams> kCallAddresses[] = {
     ADDRESS(q, q.data),
+    ADDRESS(q_v, q_v.data),
     ADDRESS(out, out.data),
     ADDRESS(k, cache.k.data),
     ADDRESS(v, cache.v.data),
@@ -186,7 +188,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("kernels", [] {
     py::list kernels;
     for (const Kernel& k : compiled_kernels()) {
-      kernels.append(py::make_tuple(k.phase, k.tier, k.fields, k.dtypes));
+      kernels.append(py::make_tuple(k.kind, k.tier, k.fields, k.dtypes));
     }
     return kernels;
   });

@@ -17,6 +17,7 @@ struct Registration {
     std::string dtypes = K::T::kName;
     if constexpr (kQuantised<typename K::Format>) dtypes += std::string(":") + K::Format::kName;
     return {.phase = K::Variant::kPhase,
+            .kind = K::Variant::kKind,
             .tier = K::kTier,
             .fields = K::Variant::fields(),
             .dtypes = dtypes,

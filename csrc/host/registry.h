@@ -23,7 +23,7 @@ void prepare_merge();
 
 struct Kernel {
   Phase phase;
-  std::string tier;
+  std::string kind, tier;   // The kind names its config file.
   std::vector<int> fields;  // Its config line.
   std::string dtypes;       // Its entry of QUIRE_DTYPES.
   int rows, keys, columns;  // Of its tile.

@@ -26,6 +26,11 @@ constexpr int portable_tile(int rows, int keys, int columns, bool quantised) {
   return 2 * hopper_tile(rows, keys, columns, quantised);
 }
 
+// A latent row is read once for both products, which `mma` does at 1,000 multiplications a cycle.
+constexpr int latent_tile(int rows, int keys, int row_bytes) {
+  return most(keys * row_bytes / kBytesPerCycle, rows * keys * (576 + 512) / 1000);
+}
+
 // Starting and finishing a unit takes about as long as one tile.
 constexpr int kUnitTiles = 1;
 

@@ -112,4 +112,26 @@ QUIRE_DEVICE void make_unit(Piece& piece, const AttentionParams& params, const T
       grouped ? Schedule(params).pages + job.keys.origin : params.table.row(first.request);
 }
 
+// Takes the first piece off what is left of a decode block's run.
+QUIRE_DEVICE void take_piece(Piece& piece, const AttentionParams& params, Run& rest) {
+  const Cut at = rest.begin, end = rest.end;
+  if (at.same_tile(end)) {
+    piece.tiles = {}, piece.keys = {};
+    return;
+  }
+  make_unit<false>(piece, params, params.layer.decode(), rest.job, at.unit);
+  const bool last = at.same_unit(end);
+  if (last) piece.tiles.end = piece.tiles.begin + end.tile;
+  piece.tiles.begin += at.tile;
+  if (last || at.tile > 0) piece.to = {Destination::kSlot, rest.first_slot++};
+
+  const bool more =
+      at.unit + rest.teams < unit_count(params.layer, params.layer.decode(), rest.job);
+  const Cut next = last   ? end
+                   : more ? Cut{at.place, at.unit + rest.teams, 0}
+                          : Cut{at.place + 1, at.unit & (rest.teams - 1), 0};
+  if (!more && !next.same_tile(end)) rest.job = Schedule(params).jobs[next.place];
+  rest.begin = next;
+}
+
 }  // namespace quire

@@ -6,7 +6,7 @@ from pathlib import Path
 CSRC = Path(__file__).parents[2] / "csrc"
 LAYERS = [
     {"host"},
-    {"decode", "prefill"},
+    {"decode", "latent", "prefill"},
     {"attention"},
     {"cache"},
     {"schedule"},

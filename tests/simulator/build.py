@@ -12,7 +12,7 @@ import pybind11
 
 from vllm_plugin.builder.jobs import job_count
 from vllm_plugin.builder.units import parse_dtypes, translation_units
-from vllm_plugin.catalog.config_file import read_decode, read_prefill
+from vllm_plugin.catalog.config_file import read_decode, read_latent, read_prefill
 
 ROOT = Path(__file__).parents[2]
 WORKDIR = ROOT / "build" / "simulator"
@@ -56,6 +56,7 @@ def _stage():
 
     configs = Path(os.environ.get("QUIRE_TEST_CONFIGS", ROOT / "tests" / "configs"))
     variants = [*read_prefill(configs / "prefill.conf"), *read_decode(configs / "decode.conf")]
+    variants += read_latent(configs / "latent.conf")
     units = translation_units(variants, parse_dtypes((configs / "dtypes.txt").read_text()), True)
     for unit in units:
         _write_if_changed(f"{unit.name}.cu", unit.text)

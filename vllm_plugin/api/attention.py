@@ -106,6 +106,11 @@ def prepare(spec: AttentionSpec, batch: Batch, sm_margin: int) -> Plan:
     """Check a step and choose its kernels. The schedule is still to be made."""
     checks.check_batch(spec, batch)
     batch.max_seqlen_q = scalars.count("max_seqlen_q", batch.max_seqlen_q, MAX_LENGTH)
+    if spec.sparse and batch.max_seqlen_q > 1:
+        raise ValueError(
+            f"max_seqlen_q is {batch.max_seqlen_q}; in a sparse layer each query has its own "
+            "list of slots, so it is a request of its own"
+        )
     sm_margin = scalars.count("sm_margin", sm_margin)
     device = device_at(batch.cu_seqlens_q.device)
     device.raise_fault()
@@ -118,6 +123,7 @@ def run_attention(
     k: Tensor,
     v: Tensor,
     *,
+    q_v: Tensor | None = None,
     block_table: Tensor | None = None,
     out: Tensor | None = None,
     softmax_scale: float | None = None,
@@ -137,16 +143,18 @@ def run_attention(
     tokens, quantised_q = q.shape[0], q.dtype in FP8_DTYPES
     if quantised_q:
         q = q.to(spec.dtype)  # Exact.
+        q_v = q_v.to(spec.dtype) if isinstance(q_v, Tensor) and q_v.dtype in FP8_DTYPES else q_v
     if out is None:
         out = q.new_empty((tokens, spec.num_heads, spec.head_size_v))
     elif isinstance(out, Tensor) and out.data_ptr() == q.data_ptr() and out.stride() == q.stride():
         # Several blocks may read a query, and one may write its row before another has begun.
         q = q.clone()
     if softmax_scale is None:
-        softmax_scale = spec.head_size**-0.5
+        softmax_scale = spec.depth**-0.5
     softcap = scalars.real("softcap", softcap)
     call = Call(
         q=q,
+        q_v=q_v,
         k=k,
         v=v,
         out=out,
@@ -170,7 +178,7 @@ def run_attention(
     # vLLM passes a layer's scales whatever its cache holds.
     if not quantised_q:
         call.q_descale = None
-    if not spec.format.quantised:
+    if not spec.format.quantised or spec.format.latent:
         call.k_descale = call.v_descale = None
 
     validating = validation.wanted(validate, device)

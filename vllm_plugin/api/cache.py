@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..core import checks, scalars
 from ..core.call import Write
-from ..core.formats import ANCHORED, NVFP4
-from ..core.spec import check_block_size, check_head_size, dtype_of
+from ..core.formats import ANCHORED, DS_MLA, NVFP4
+from ..core.spec import LATENT_SIZES, check_block_size, check_head_size, dtype_of
 from ..runtime.writer import writer_for
 
 _BLOCK_BYTES = NVFP4.row_bytes(NVFP4.scale_block)  # Its values and its scale.
@@ -133,3 +133,21 @@ def anchored_bytes(block_size: int, head_size: int, head_size_v: int | None = No
         check_head_size(name, scalars.integer(name, size), ANCHORED)
     check_block_size(scalars.integer("block_size", block_size))
     return ANCHORED.token_bytes(**sizes, block_size=block_size)
+
+
+def latent_views(kv_cache: Tensor, head_size_v: int = LATENT_SIZES[1]) -> tuple[Tensor, Tensor]:
+    """Split vLLM's latent cache, of (pages, block size, row), into `k` and `v` without copying.
+
+    A row is the `head_size_v` latent numbers, which are `v`, and then the rotary ones, which are
+    `k`. A uint8 cache is `fp8_ds_mla`.
+    """
+    checks.check_rank("kv_cache", kv_cache, "pages", "block size", "row")
+    width = scalars.integer("head_size_v", head_size_v)
+    if kv_cache.dtype == dtype_of(DS_MLA):
+        width = DS_MLA.data_width(width, 1)
+    if not 0 < width < kv_cache.shape[2]:
+        raise ValueError(
+            f"kv_cache is {kv_cache.dtype} of shape {tuple(kv_cache.shape)}; a row must be longer "
+            f"than the {width} elements of its latent part"
+        )
+    return kv_cache[:, :, None, width:], kv_cache[:, :, None, :width]

@@ -153,7 +153,6 @@ def flash_attn_varlen_func(
     `block_scales` (NVFP4, anchored) and `validate` are Quire's own arguments.
     """
     _refuse(
-        q_v=q_v is not None,
         dropout_p=dropout_p != 0,
         return_attn_probs=return_attn_probs,
         output_scale=output_scale is not None,
@@ -186,11 +185,11 @@ def flash_attn_varlen_func(
         softcap = scalars.real("softcap", softcap)
         if out is None:
             check_kv_dtype("v", v.dtype, dtype)
-            size = format_of(v.dtype).head_size(v.shape[-1], 1)
+            size = format_of(v.dtype, q_v is not None).head_size(v.shape[-1], 1)
             out = q.new_empty((q.shape[0], q.shape[1], size), dtype=dtype)
         traced_lse = ops.attention(
-            *(q, k, v, out, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k, seqused_k),
-            *(block_table, softmax_scale, causal, window, softcap, alibi_slopes, s_aux),
+            *(q, q_v, k, v, out, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k),
+            *(seqused_k, block_table, softmax_scale, causal, window, softcap, alibi_slopes, s_aux),
             *(q_descale, k_descale, v_descale, *(*(block_scales or ()), None, None, None)[:3]),
             *(return_softmax_lse, num_splits, validate),
         )
@@ -207,6 +206,7 @@ def flash_attn_varlen_func(
         k,
         v,
         batch,
+        q_v=q_v,
         dtype=dtype,
         window=window,
         scheduler_metadata=scheduler_metadata,

@@ -21,6 +21,7 @@ def _given(*block_scales: Tensor | None) -> tuple[Tensor, ...] | None:
 @torch.library.custom_op("quire::attention", mutates_args=("out",))
 def attention(
     q: Tensor,
+    q_v: Tensor | None,
     k: Tensor,
     v: Tensor,
     out: Tensor,
@@ -58,6 +59,7 @@ def attention(
         k,
         v,
         batch,
+        q_v=q_v,
         dtype=out.dtype if q.itemsize == 1 else q.dtype,
         window=(window_size[0], window_size[1]),
         scheduler_metadata=None,

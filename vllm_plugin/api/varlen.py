@@ -81,6 +81,7 @@ def attend(
     v: Tensor,
     batch: Batch,
     *,
+    q_v: Tensor | None = None,
     max_seqlen_k: int,
     dtype: torch.dtype,
     causal: bool,
@@ -112,6 +113,7 @@ def attend(
         window=window,
         sinks=s_aux is not None,
         lse=return_softmax_lse,
+        latent=q_v is not None,
     )
     batch.block_table = block_table
     return run_attention(
@@ -119,6 +121,7 @@ def attend(
         q,
         k,
         v,
+        q_v=q_v,
         block_table=block_table,
         out=out,
         softmax_scale=softmax_scale,

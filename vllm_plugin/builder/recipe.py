@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..catalog import config_file
-from ..catalog.variants import DecodeVariant, PrefillVariant, Variant
+from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant, Variant
 from ..core import settings
 from .architectures import Architecture, target_architectures
 from .errors import BuildError
@@ -37,11 +37,13 @@ def _chosen(variable: str, preset: str) -> Path:
 
 
 def _listed() -> tuple[list[Variant], tuple[str, ...]]:
-    """The variants of both config files, and their skipped lines."""
+    """The variants of the config files, and their skipped lines."""
     prefill_path = _chosen(config_file.PREFILL_VARIABLE, "chunk_prefill_default.conf")
     decode_path = _chosen(config_file.DECODE_VARIABLE, "paged_decode_default.conf")
     prefill = config_file.load(PrefillVariant, prefill_path)
     decode = config_file.load(DecodeVariant, decode_path)
+    latent_path = _chosen(config_file.LATENT_VARIABLE, "latent_default.conf")
+    latent = config_file.load(LatentVariant, latent_path)
     if not prefill.variants:
         raise BuildError(
             f"{prefill_path} lists no variant, and every model needs a prefill kernel; "
@@ -52,8 +54,8 @@ def _listed() -> tuple[list[Variant], tuple[str, ...]]:
             f"{decode_path} lists no variant, and the paged lines of {prefill_path} need a "
             f"decode kernel; add a line of {config_file.header(DecodeVariant)}"
         )
-    skipped = tuple(map(str, prefill.mistakes + decode.mistakes))
-    return [*prefill.variants, *decode.variants], skipped
+    skipped = tuple(map(str, prefill.mistakes + decode.mistakes + latent.mistakes))
+    return [*prefill.variants, *decode.variants, *latent.variants], skipped
 
 
 def recipe_from_environment() -> Recipe | None:

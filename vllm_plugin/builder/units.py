@@ -3,19 +3,28 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
 
-from ..catalog.variants import QUANTISED_FORMATS, QUERY_DTYPES, PrefillVariant, Variant
-from ..core.formats import FORMATS, Format
+from ..catalog.variants import (
+    QUANTISED_FORMATS,
+    QUERY_DTYPES,
+    LatentVariant,
+    PrefillVariant,
+    Variant,
+)
+from ..core.formats import DS_MLA, E4M3, FORMATS, Format
 
 DEFAULT_DTYPES = (
-    "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,bf16:anchored,fp16:fp8_e4m3,fp16:fp8_e5m2"
+    "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,bf16:anchored,bf16:fp8_ds_mla,"
+    "fp16:fp8_e4m3,fp16:fp8_e5m2"
 )
 
 _HEADERS = {
     ("Prefill", "hopper"): "prefill/hopper/kernel.cuh",
     ("Prefill", "portable"): "prefill/portable.cuh",
     ("Decode", "portable"): "decode/kernel.cuh",
+    ("Latent", "portable"): "latent/kernel.cuh",
 }
 _ENTRIES = [*QUERY_DTYPES, *(f"{q}:{kv}" for q in QUERY_DTYPES for kv in QUANTISED_FORMATS)]
+_ENTRIES += [f"bf16:{DS_MLA.name}"]  # Its keys are bfloat16.
 
 
 @dataclass(frozen=True)
@@ -55,11 +64,13 @@ def _effort(variant: Variant, tier: str) -> tuple[int, ...]:
     """Prefill has the most code, and a kernel's unrolled loops grow with its tile."""
     if isinstance(variant, PrefillVariant):
         return 1, tier == "hopper", variant.headsize
+    if isinstance(variant, LatentVariant):
+        return 0, variant.rows
     return 0, variant.qgroup * variant.headsize
 
 
 def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
-    phase = "Prefill" if isinstance(variant, PrefillVariant) else "Decode"
+    phase = type(variant).__name__.removesuffix("Variant")
     kernels = ",\n".join(f"    {tier}::{phase}<Variant, {_types(each)}>" for each in dtypes)
     text = (
         f'#include "{_HEADERS[phase, tier]}"\n'
@@ -73,6 +84,10 @@ def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
 
 
 def _reads(variant: Variant, format: Format) -> bool:
+    if isinstance(variant, LatentVariant):
+        return not format.quantised or format is E4M3 or (format is DS_MLA and variant.sparse)
+    if format.latent:
+        return False
     paged = not isinstance(variant, PrefillVariant) or variant.paged
     return variant.headsize % format.head_step == 0 and (paged or not format.anchored)
 
@@ -80,7 +95,7 @@ def _reads(variant: Variant, format: Format) -> bool:
 def translation_units(
     variants: Iterable[Variant], dtypes: Sequence[str], hopper: bool
 ) -> list[Unit]:
-    """One unit per variant and tier. Decode is one kernel for every architecture."""
+    """One unit per variant and tier. Only prefill has a kernel of its own for Hopper."""
     units = []
     for variant in variants:
         usable = [each for each in dtypes if _reads(variant, FORMATS[each.rpartition(":")[2]])]

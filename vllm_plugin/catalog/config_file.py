@@ -9,27 +9,31 @@ from typing import Generic, TypeVar
 from ..core import settings
 from .variants import (
     HEAD_SIZES,
+    LATENT_ROWS,
     PAGE_SIZES,
     QGROUPS,
     DecodeVariant,
+    LatentVariant,
     PrefillVariant,
     all_decode,
+    all_latent,
     all_prefill,
     qgroups_for,
 )
 
 logger = logging.getLogger(__name__)
 
-V = TypeVar("V", PrefillVariant, DecodeVariant)
+V = TypeVar("V", PrefillVariant, DecodeVariant, LatentVariant)
 
 PREFILL_VARIABLE = "VLLM_CHUNK_PREFILL_CONFIG"
 DECODE_VARIABLE = "VLLM_PAGED_DECODE_CONFIG"
+LATENT_VARIABLE = "QUIRE_LATENT_CONFIG"
 
 # A wheel carries the presets inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[1]
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_SIZES = {"headsize": HEAD_SIZES, "qgroup": QGROUPS, "pagesize": PAGE_SIZES}
+_SIZES = {"headsize": HEAD_SIZES, "qgroup": QGROUPS, "pagesize": PAGE_SIZES, "rows": LATENT_ROWS}
 _FLAGS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 _LONGEST_LINE = 200  # How far back from a comment's end a joined line is looked for.
@@ -103,6 +107,9 @@ def _variant(kind: type[V], words: list[str]) -> V:
     if isinstance(variant, PrefillVariant):
         if variant.b16 and not variant.paged:
             raise ValueError("b16 needs paged: it is the tile policy for 16-token pages")
+    elif isinstance(variant, LatentVariant):
+        if variant.sparse and variant.prefill:
+            raise ValueError("sparse takes no prefill: each query is a decode of its own")
     elif variant.qgroup not in (fitting := qgroups_for(variant.headsize)):
         raise ValueError(f"headsize {variant.headsize} takes a qgroup of at most {max(fitting)}")
     return variant
@@ -115,7 +122,8 @@ def _variants(kind: type[V], words: list[str]) -> list[V]:
     while words:
         every = re.fullmatch("(?:all)+([0-9]*)", words[0].lower())
         if every and bool(every[1]) == (len(words) > 1):
-            found += [v for v in (*all_prefill(), *all_decode()) if isinstance(v, kind)]
+            known = *all_prefill(), *all_decode(), *all_latent()
+            found += [v for v in known if isinstance(v, kind)]
             words = [every[1], *words[1:]] if every[1] else []
             continue
         last = words[count - 1] if len(words) >= count else ""
@@ -185,3 +193,7 @@ def read_prefill(path: str | Path) -> list[PrefillVariant]:
 
 def read_decode(path: str | Path) -> list[DecodeVariant]:
     return load(DecodeVariant, Path(path)).variants
+
+
+def read_latent(path: str | Path) -> list[LatentVariant]:
+    return load(LatentVariant, Path(path)).variants

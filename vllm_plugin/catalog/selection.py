@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
 from .variants import (
     HEAD_SIZES,
+    LATENT_ROWS,
     PAGE_SIZES,
     QGROUPS,
     DecodeVariant,
+    LatentVariant,
     PrefillVariant,
     Variant,
     qgroups_for,
 )
 
 MAX_DECODE_QUERIES = 16  # No wider decode tile is chosen for longer queries.
-LONG_QUERY = max(QGROUPS) + 1  # No decode tile holds it, so all from here on select alike.
+# No decode tile holds it, so all from here on select alike.
+LONG_QUERY = max(*QGROUPS, *LATENT_ROWS) + 1
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Selection:
 
 def can_share(spec: AttentionSpec) -> bool:
     """A window leaves little in common, and under batch invariance batch mates must not matter."""
-    return spec.block_size is not None and spec.reach[0] == MAX_LENGTH and not spec.batch_invariant
+    return spec.column_keys > 1 and spec.reach[0] == MAX_LENGTH and not spec.batch_invariant
 
 
 def needed_prefill(spec: AttentionSpec) -> PrefillVariant:
@@ -115,13 +118,49 @@ def _is_wide(spec: AttentionSpec, max_seqlen_q: int) -> bool:
     return spec.group * queries > 16
 
 
+def needed_latent(spec: AttentionSpec, max_seqlen_q: int = 1) -> list[LatentVariant]:
+    """The variants that suit a latent layer best: decode's, and unless it is sparse, prefill's."""
+    decode = LatentVariant(_best_qgroup(LATENT_ROWS, spec.group, max_seqlen_q), spec.sparse, False)
+    return [decode] if spec.sparse else [decode, LatentVariant(max(LATENT_ROWS), False, True)]
+
+
+def _select_latent(
+    kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int, also: str
+) -> Selection:
+    if spec.batch_invariant:
+        return Selection(gap="the latent kernels are not batch invariant")
+
+    def by_rows(prefill: bool) -> dict[int, Kernel]:
+        return {
+            kernel.variant.rows: kernel
+            for kernel in kernels
+            if isinstance(kernel.variant, LatentVariant)
+            and (kernel.variant.sparse, kernel.variant.prefill) == (spec.sparse, prefill)
+        }
+
+    decodes, prefills = by_rows(False), by_rows(True)
+    prefill = prefills[max(prefills)] if prefills else None
+    if decodes:
+        rows = _best_qgroup(list(decodes), spec.group, 1 if spec.sparse else max_seqlen_q)
+        if spec.sparse or max_seqlen_q <= max(1, rows // spec.group):
+            return Selection(decode=decodes[rows], groups=prefill if can_share(spec) else None)
+        if prefill:
+            return Selection(prefill, decodes[rows])
+    return Selection(
+        gap=f"no compiled latent kernel covers the call: add the line "
+        f"{needed_latent(spec)[bool(decodes)]} to QUIRE_LATENT_CONFIG's file{also} and rebuild"
+    )
+
+
 def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) -> Selection:
     """Decode takes the requests that fit its tile, and prefill all others."""
     if spec.dtype.itemsize != 2:
         return Selection(gap=f"the kernels take bfloat16 and float16, not {spec.dtype}")
-    dtypes = dtype_entry(spec.dtype, spec.kv_dtype)
+    dtypes = dtype_entry(spec.dtype, spec.kv_dtype, spec.latent)
     typed = [kernel for kernel in kernels if kernel.dtypes == dtypes]
     also = "" if typed else f", add {dtypes} to QUIRE_DTYPES"
+    if spec.latent:
+        return _select_latent(typed, spec, max_seqlen_q, also)
 
     prefill, decode = _pick_prefill(typed, spec), None
     # A token's bits must not depend on whether it comes as a decode or within a prompt.

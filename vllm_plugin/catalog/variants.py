@@ -8,8 +8,9 @@ from ..core.formats import FORMATS
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 QGROUPS = (8, 16, 32)
 PAGE_SIZES = (16, 32, 64)
+LATENT_ROWS = (8, 16, 24, 32, 48)
 QUERY_DTYPES = tuple(name for name, f in FORMATS.items() if f.cxx_type and not f.quantised)
-QUANTISED_FORMATS = tuple(name for name, f in FORMATS.items() if f.quantised)
+QUANTISED_FORMATS = tuple(name for name, f in FORMATS.items() if f.quantised and not f.latent)
 
 # A decode warp keeps qgroup x headsize float32 sums in at most 128 registers a thread.
 MAX_DECODE_SUMS = 128 * 32
@@ -67,7 +68,18 @@ class DecodeVariant(_Line):
         )
 
 
-Variant = PrefillVariant | DecodeVariant
+@dataclass(frozen=True, order=True)
+class LatentVariant(_Line):
+    rows: int
+    sparse: bool
+    prefill: bool  # Whether it takes shared prefixes and the requests that outgrow a decode tile.
+
+    def covers(self, need: "LatentVariant") -> bool:
+        """Any number of rows will do, as any qgroup does."""
+        return (self.sparse, self.prefill) == (need.sparse, need.prefill)
+
+
+Variant = PrefillVariant | DecodeVariant | LatentVariant
 
 
 def qgroups_for(headsize: int) -> list[int]:
@@ -87,3 +99,8 @@ def all_decode() -> list[DecodeVariant]:
         for pagesize in PAGE_SIZES
         for on in product(_FLAG, repeat=3)
     ]
+
+
+def all_latent() -> list[LatentVariant]:
+    variants = (LatentVariant(rows, *on) for rows in LATENT_ROWS for on in product(_FLAG, repeat=2))
+    return [variant for variant in variants if not (variant.sparse and variant.prefill)]

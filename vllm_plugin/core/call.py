@@ -62,6 +62,7 @@ class Call(_BlockScaled):
     """
 
     q: Tensor  # (tokens, heads, head size)
+    q_v: Tensor | None = None  # (tokens, heads, value size), in a latent layer
     k: Tensor  # (pages, block size, KV heads, head size), or without the first two: (keys, ...)
     v: Tensor
     out: Tensor
@@ -79,7 +80,7 @@ class Call(_BlockScaled):
     def layout(self) -> list[object]:
         """All that is checked of a call. The layers of a step differ only in their addresses."""
         tensors = (
-            *(self.q, self.out, self.k, self.v, *(self.block_scales or ())),
+            *(self.q, self.q_v, self.out, self.k, self.v, *(self.block_scales or ())),
             *(self.block_table, self.lse, self.sinks, self.alibi_slopes),
             *(self.q_descale, self.k_descale, self.v_descale),
         )

@@ -101,11 +101,12 @@ def spec_of(
     window: tuple[int, int] = (-1, -1),
     sinks: bool = False,
     lse: bool = False,
+    latent: bool = False,
 ) -> AttentionSpec:
     """The spec that keys and values imply, for the functions that are not given one."""
     _check_kv_rank(names, k, v, paged)
     check_kv_dtype(names[0], k.dtype, dtype)
-    shape, format = k.shape, format_of(k.dtype)
+    shape, format = k.shape, format_of(k.dtype, latent)
     size, size_v = format.head_size(shape[-1], 0), format.head_size(v.shape[-1], 1)
     check_head_size(f"{names[0]}'s head size", size, format)
     check_head_size(f"{names[1]}'s head size", size_v, format)
@@ -121,6 +122,7 @@ def spec_of(
         window=window,
         sinks=sinks,
         lse=lse,
+        latent=latent,
         batch_invariant=settings.switch("VLLM_BATCH_INVARIANT"),
     )
 
@@ -232,6 +234,15 @@ def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
     check_tensor("q", call.q, (tokens, heads, spec.head_size), spec.dtype, place)
     check_tensor("out", call.out, (tokens, heads, spec.head_size_v), spec.dtype, place)
     _check_writable("out", call.out)
+    if spec.latent != (call.q_v is not None):
+        raise ValueError(
+            f"q_v is {'missing' if spec.latent else 'given'}, but the plan's spec has "
+            f"latent={spec.latent}"
+        )
+    if call.q_v is not None:
+        check_tensor("q_v", call.q_v, (tokens, heads, spec.head_size_v), spec.dtype, place)
+    if spec.sparse and call.alibi_slopes is not None:
+        raise ValueError("alibi_slopes are given, but a sparse layer's keys have no positions")
 
     paged, table = spec.block_size is not None, call.block_table
     if paged != (table is not None):
@@ -274,7 +285,8 @@ class OutputGuard:
 
     def __init__(self, call: Call) -> None:
         self._out = overlap.footprint(call.out)
-        self._inputs = [(name, overlap.footprint(getattr(call, name))) for name in "qkv"]
+        inputs = {name: getattr(call, name) for name in ("q", "q_v", "k", "v")}
+        self._inputs = [(name, overlap.footprint(x)) for name, x in inputs.items() if x is not None]
 
     def check(self, call: Call) -> None:
         out, address = self._out, call.out.data_ptr()
@@ -282,12 +294,14 @@ class OutputGuard:
             distance = getattr(call, name).data_ptr() - address
             if -other.extent < distance < out.extent and overlap.meet(out, other, distance):
                 raise ValueError(
-                    f"out overlaps {name}; it must be q itself, or share no memory with q, k and v"
+                    f"out overlaps {name}; it must be q itself, or share no memory with any input"
                 )
 
 
 def check_call_alignment(call: Call) -> None:
     _check_aligned("q", call.q, 0)
+    if call.q_v is not None:
+        _check_aligned("q_v", call.q_v, 0)
     _check_aligned("out", call.out, 0)
     _check_aligned("k", call.k, -3)
     _check_aligned("v", call.v, -3)

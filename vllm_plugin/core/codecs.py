@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .formats import Format
+from .formats import DS_MLA, Format
 from .spec import dtype_of
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -81,3 +81,13 @@ def decode_fp4(data: Tensor, scales: Tensor, format: Format) -> Tensor:
     values = e2m1[torch.stack((data & 0xF, data >> 4 & 0xF), dim=-1).long()]
     blocks = values.view(*scales.shape, format.scale_block)
     return (blocks * sizes[scales.long()][..., None]).flatten(-2)
+
+
+def decode_ds_mla(stored: Tensor, side: int) -> Tensor:
+    """The bytes of keys or of values in `fp8_ds_mla`, as float32."""
+    if side == 0:
+        return stored.view(torch.bfloat16).float()
+    size = DS_MLA.head_size(stored.shape[-1], side)
+    codes, scales = stored[..., :size].view(torch.float8_e4m3fn), stored[..., size:]
+    blocks = torch.unflatten(codes.float(), -1, (-1, 128))
+    return (blocks * scales.view(torch.float32)[..., None]).flatten(-2)

@@ -11,17 +11,20 @@ class Format:
     element_bytes: int
     head_step: int  # Rows are copied 16 bytes at a time, and block scales 4 at a time.
     quantised: bool = False  # Otherwise it is also the queries' dtype, and takes no descale.
-    bits: tuple[int, int] | None = None  # Of a key's and a value's codes, if bytes hold several.
+    bits: tuple[float, float] | None = (
+        None  # Of a key's and a value's numbers, if not an element's.
+    )
     scale_block: int = 0  # Values that share a scale byte; 0 without block scales.
     max_scale_byte: int = 0  # The largest that the writers make.
     anchored: bool = False  # Whether keys are stored against their page's first.
+    latent: bool = False  # Whether only a latent cache may have it.
 
     def data_width(self, head_size: int, side: int) -> int:
         """Stored elements of one token and head. `side` is 0 for keys and 1 for values."""
-        return head_size * self.bits[side] // 8 if self.bits else head_size
+        return int(head_size * self.bits[side] // 8) if self.bits else head_size
 
     def head_size(self, data_width: int, side: int) -> int:
-        return data_width * 8 // self.bits[side] if self.bits else data_width
+        return int(data_width * 8 // self.bits[side]) if self.bits else data_width
 
     def scale_width(self, head_size: int) -> int:
         """Scale bytes of one token and head."""
@@ -60,4 +63,9 @@ ANCHORED = Format(
     anchored=True,
 )
 
-FORMATS = {each.name: each for each in (BF16, FP16, FP32, E4M3, E5M2, NVFP4, ANCHORED)}
+# A key is bfloat16. A value is E4M3 codes, and then a float32 scale for each 128 of them.
+DS_MLA = Format(
+    *("fp8_ds_mla", "DsMla", "uint8", 1), head_step=64, quantised=True, bits=(16, 8.25), latent=True
+)
+
+FORMATS = {each.name: each for each in (BF16, FP16, FP32, E4M3, E5M2, NVFP4, ANCHORED, DS_MLA)}

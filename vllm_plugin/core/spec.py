@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 import torch
 
 from . import scalars, settings
-from .formats import E4M3, E5M2, FORMATS, Format
+from .formats import DS_MLA, E4M3, E5M2, FORMATS, Format
 
 MAX_HEAD_SIZE = 512
+LATENT_SIZES = 64, 512  # The most that a latent cache's keys and values may have.
 MAX_HEADS = 1024
 MAX_REQUESTS = 1 << 20
 MAX_LENGTH = 1 << 24  # Keys of one request, and query tokens of one call.
@@ -18,15 +19,15 @@ def dtype_of(format: Format) -> torch.dtype:
     return dtype
 
 
-_FORMATS = {dtype_of(each): each for each in FORMATS.values()}
+_FORMATS = {dtype_of(each): each for each in FORMATS.values() if not each.latent}
 QUERY_DTYPES = tuple(dtype for dtype, each in _FORMATS.items() if not each.quantised)
 QUANTISED_DTYPES = tuple(dtype for dtype, each in _FORMATS.items() if each.quantised)
 FP8_DTYPES = (dtype_of(E4M3), dtype_of(E5M2))
 
 
-def format_of(dtype: torch.dtype) -> Format:
+def format_of(dtype: torch.dtype, latent: bool = False) -> Format:
     """The format that a tensor of this dtype holds."""
-    return _FORMATS[dtype]
+    return DS_MLA if latent and dtype == dtype_of(DS_MLA) else _FORMATS[dtype]
 
 
 def check_kv_dtype(name: str, kv_dtype: torch.dtype, dtype: torch.dtype) -> None:
@@ -53,9 +54,9 @@ def check_block_size(size: int) -> None:
         raise ValueError(f"block_size is {size}; it must be a multiple of 16")
 
 
-def dtype_entry(dtype: torch.dtype, kv_dtype: torch.dtype) -> str:
+def dtype_entry(dtype: torch.dtype, kv_dtype: torch.dtype, latent: bool = False) -> str:
     """The pair as QUIRE_DTYPES spells it: `bf16`, or `bf16:nvfp4`."""
-    return ":".join(format_of(each).name for each in dict.fromkeys((dtype, kv_dtype)))
+    return ":".join(format_of(each, latent).name for each in dict.fromkeys((dtype, kv_dtype)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,8 @@ class AttentionSpec:
     window: tuple[int, int] = (-1, -1)  # Keys visible to the left and right; negative is all.
     sinks: bool = False
     lse: bool = False
+    latent: bool = False  # Values are scored too, against `q_v`.
+    sparse: bool = False  # Of a latent layer: the table has a slot for each key, or -1.
     batch_invariant: bool = field(default_factory=lambda: settings.switch("VLLM_BATCH_INVARIANT"))
 
     def __post_init__(self) -> None:
@@ -96,11 +99,41 @@ class AttentionSpec:
             check_block_size(self.block_size)
         elif self.format.anchored:
             raise ValueError(f"keys of {self.kv_dtype} are an anchored cache, which must be paged")
+        if self.latent:
+            self._check_latent()
+        elif self.sparse:
+            raise ValueError("sparse needs latent: only a latent cache is read by lists of slots")
+
+    def _check_latent(self) -> None:
+        sizes = self.head_size, self.head_size_v
+        if self.block_size is None:
+            raise ValueError("a latent cache must be paged")
+        if self.format.scale_block:
+            raise ValueError(f"a latent cache cannot be {self.format.name}")
+        if self.head_size > LATENT_SIZES[0]:
+            raise ValueError(
+                f"head_size is {self.head_size}; in a latent cache it is the rotary part of a key, "
+                f"and at most {LATENT_SIZES[0]}"
+            )
+        if self.format is DS_MLA and sizes != LATENT_SIZES:
+            raise ValueError(f"the head sizes are {sizes}; {DS_MLA.name} has {LATENT_SIZES}")
+        if self.sparse and self.reach[0] != MAX_LENGTH:
+            raise ValueError("a sparse layer takes no window; leave those keys out of the lists")
 
     @property
     def format(self) -> Format:
         """Of the keys and values."""
-        return format_of(self.kv_dtype)
+        return format_of(self.kv_dtype, self.latent)
+
+    @property
+    def depth(self) -> int:
+        """The numbers that meet in a score."""
+        return self.head_size + self.latent * self.head_size_v
+
+    @property
+    def column_keys(self) -> int:
+        """The keys that an entry of the table stands for; 0 without pages."""
+        return 1 if self.sparse else self.block_size or 0
 
     @property
     def group(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..catalog.selection import Kernel, Selection, select
-from ..catalog.variants import DecodeVariant, PrefillVariant
+from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 from ..core import settings
 from ..core.errors import FallbackError, IndexFault
 from ..core.spec import AttentionSpec
@@ -25,14 +25,11 @@ def extension() -> Any:
 
 
 def compiled_kernels(module: Any) -> list[Kernel]:
+    kinds = {"prefill": PrefillVariant, "decode": DecodeVariant, "latent": LatentVariant}
     kernels = []
-    for index, (phase, tier, fields, dtypes) in enumerate(module.kernels()):
-        variant = (
-            PrefillVariant(fields[0], *map(bool, fields[1:]))
-            if phase == module.Phase.prefill
-            else DecodeVariant(fields[0], fields[1], fields[2], *map(bool, fields[3:]))
-        )
-        kernels.append(Kernel(index, tier, variant, dtypes))
+    for index, (kind, tier, line, dtypes) in enumerate(module.kernels()):
+        values = [n if n > 1 else bool(n) for n in line]  # No size is as small as a flag.
+        kernels.append(Kernel(index, tier, kinds[kind](*values), dtypes))
     return kernels
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core import anchored, codecs
 from ..core.call import Batch, Call, Write
-from ..core.formats import Format
+from ..core.formats import DS_MLA, Format
 from ..core.spec import AttentionSpec, format_of
 from .validation import Request, usable_slots
 
@@ -42,8 +42,9 @@ def _attend_request(
     def per_head(factor: Tensor, count: int) -> Tensor:
         return factor.expand(batch.size, count)[request.index].view(heads[0], -1, 1, 1)
 
-    q = call.q[request.rows].float() * call.softmax_scale
-    q = q.reshape(-1, *heads, spec.head_size).permute(1, 2, 0, 3)
+    parts = [each[request.rows] for each in (call.q, call.q_v) if each is not None]
+    q = torch.cat(parts, -1).float() * call.softmax_scale
+    q = q.reshape(-1, *heads, spec.depth).permute(1, 2, 0, 3)
     for descale in (call.q_descale, call.k_descale):
         if descale is not None:
             q *= per_head(descale, spec.num_kv_heads)
@@ -61,7 +62,9 @@ def _attend_request(
     sums = q.new_zeros((*heads, queries, spec.head_size_v))
 
     for keys in request.tiles():
-        k, v = (_load(call, request, keys, side) for side in (0, 1))
+        k, v = (_load(spec.format, call, request, keys, side) for side in (0, 1))
+        if spec.latent:
+            k = torch.cat([k, v], -1)
         columns = torch.arange(keys.start, keys.stop, device=q.device)
         seeing = range(max(0, keys.start - right - origin), min(queries, keys.stop + left - origin))
         step = max(1, _SCORES_AT_ONCE // (spec.num_heads * len(keys)))
@@ -89,15 +92,17 @@ def _attend_request(
     return sums, (top + total.log()).squeeze(-1)
 
 
-def _load(call: Call, request: Request, keys: range, side: int) -> Tensor:
+def _load(format: Format, call: Call, request: Request, keys: range, side: int) -> Tensor:
     stored = request.gather((call.k, call.v)[side], keys)
+    if format is DS_MLA:
+        return codecs.decode_ds_mla(stored, side)
     if call.block_scales is None:
         return stored.float()
     scales = request.gather(call.block_scales[side], keys)
     if side == 0 and call.anchors is not None:
         anchors = call.anchors[request.pages_of(keys, call.k.shape[1]), 0]
         return anchored.decode_keys(stored, scales, anchors)
-    return codecs.decode_fp4(stored, scales, format_of(stored.dtype))
+    return codecs.decode_fp4(stored, scales, format)
 
 
 @torch.no_grad()

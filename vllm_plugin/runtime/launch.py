@@ -50,7 +50,7 @@ class Launcher:
         self.layer = layer = module.Layer()
         layer.heads, layer.kv_heads = spec.num_heads, spec.num_kv_heads
         layer.head_size, layer.head_size_v = spec.head_size, spec.head_size_v
-        layer.block_size = spec.block_size or 0
+        layer.block_size = spec.column_keys
         layer.left, layer.right = spec.reach
         layer.fp16 = spec.dtype == torch.float16
         layer.tma = device.hopper
@@ -74,7 +74,7 @@ class Launcher:
         self.sums_bytes = 4 * (layer.first_pooled + layer.pool_floats)
 
         # Equal signatures mean equal tiles, so one layer can follow another's schedule.
-        shape = spec.num_heads, spec.num_kv_heads, spec.head_size_v, spec.block_size, spec.reach
+        shape = spec.num_heads, spec.num_kv_heads, spec.head_size_v, spec.column_keys, spec.reach
         uses = layer.invariant, layer.shares, layer.widens, long_queries, self.sums_bytes
         identity = repr((shape, uses, self._kernels, device.sm_count)).encode()
         layer.signature = self.signature = zlib.crc32(identity) >> 1 | 1

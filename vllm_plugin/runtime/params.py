@@ -32,7 +32,7 @@ def attention(module: Any, layer: Any, call: Call, requests: int) -> Any:
     params.float_sinks = call.sinks is not None and call.sinks.dtype == torch.float32
     if call.block_table is not None:
         table(params.table, call.block_table)
-    _views(params, q=call.q, out=call.out)
+    _views(params, q=call.q, q_v=call.q_v, out=call.out)
     _cache(params.cache, call.k, call.v, call)
     _factors(params, call, "q_descale", "k_descale", "v_descale", "alibi_slopes")
     return params

@@ -3,7 +3,7 @@
 The fallback always comes through here, and kernels do in the validating mode.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -27,6 +27,7 @@ class Request:
     live: range  # The keys that some query sees. It stops at the key length.
     pages: Tensor | None  # Its row of the block table.
     offset: int  # Of its first key, without pages.
+    sparse: bool = False  # Whether `pages` has a slot for each key.
 
     def tiles(self) -> list[range]:
         return [self.live[start : start + KEY_TILE] for start in range(0, len(self.live), KEY_TILE)]
@@ -35,6 +36,9 @@ class Request:
         """(keys, KV heads, ...) out of k, v or their scales. Nothing else is read."""
         if self.pages is None:
             return stored[self.offset + keys.start : self.offset + keys.stop]
+        if self.sparse:
+            slots = self.pages[keys.start : keys.stop].long()
+            return stored[slots // stored.shape[1], slots % stored.shape[1]]
         positions = torch.arange(keys.start, keys.stop, device=stored.device)
         return stored[self.pages_of(keys, stored.shape[1]), positions % stored.shape[1]]
 
@@ -80,14 +84,27 @@ def read_requests(spec: AttentionSpec, batch: Batch, call: Call) -> list[Request
             raise IndexFault("cu_seqlens_q", index, index + 1, rows.stop)
         if table is None and stored.stop > call.k.shape[0]:
             raise IndexFault("cu_seqlens_k", index, index + 1, stored.stop)
-        if table is not None and stored.stop > table.shape[1] * call.k.shape[1]:
+        if table is not None and stored.stop > table.shape[1] * spec.column_keys:
             raise IndexFault("kv_length", index, -1, stored.stop)
         live = range(max(0, len(stored) - len(rows) - left), len(stored))
-        pages = None if table is None else table[index]
-        requests.append(Request(index, slice(rows.start, rows.stop), live, pages, stored.start))
+        row = None if table is None else table[index]
+        requests.append(Request(index, slice(rows.start, rows.stop), live, row, stored.start))
     if table is not None and requests:
-        _check_block_ids(requests, table, usable_pages(call.k, batch.page_limit), call.k.shape[1])
+        pages, block_size = usable_pages(call.k, batch.page_limit), call.k.shape[1]
+        if spec.sparse:
+            return [_without_gaps(request, pages * block_size) for request in requests]
+        _check_block_ids(requests, table, pages, block_size)
     return requests
+
+
+def _without_gaps(request: Request, slots: int) -> Request:
+    """A sparse request whose list has only slots of the cache."""
+    assert request.pages is not None
+    listed = request.pages[: request.live.stop].long()
+    if found := _first((listed < -1) | (listed >= slots)):
+        raise IndexFault("slot", request.index, found[0], int(listed[found]))
+    kept = listed[listed >= 0]
+    return replace(request, live=range(len(kept)), pages=kept, sparse=True)
 
 
 def usable_pages(cache: Tensor, limit: Tensor | None) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ..catalog.config_file import V
-from ..catalog.selection import Kernel, needed_decode, needed_prefill, select
-from ..catalog.variants import DecodeVariant, PrefillVariant
+from ..catalog.selection import Kernel, needed_decode, needed_latent, needed_prefill, select
+from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
 from ..runtime import device
 
@@ -28,15 +28,20 @@ def _fewest(needs: Iterable[V]) -> list[V]:
 
 
 def minimal_prefill(layers: Sequence[AttentionSpec]) -> list[PrefillVariant]:
-    return _fewest(needed_prefill(layer) for layer in layers)
+    return _fewest(needed_prefill(layer) for layer in layers if not layer.latent)
 
 
 def minimal_decode(layers: Sequence[AttentionSpec]) -> list[DecodeVariant]:
-    return _fewest(needed_decode(layer) for layer in layers if layer.block_size)
+    paged = (layer for layer in layers if layer.block_size and not layer.latent)
+    return _fewest(needed_decode(layer) for layer in paged)
+
+
+def minimal_latent(layers: Sequence[AttentionSpec]) -> list[LatentVariant]:
+    return _fewest(need for layer in layers if layer.latent for need in needed_latent(layer))
 
 
 def minimal_dtypes(layers: Sequence[AttentionSpec]) -> list[str]:
-    return sorted({dtype_entry(layer.dtype, layer.kv_dtype) for layer in layers})
+    return sorted({dtype_entry(layer.dtype, layer.kv_dtype, layer.latent) for layer in layers})
 
 
 def gaps(kernels: Sequence[Kernel], layers: Sequence[AttentionSpec]) -> list[str]:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from ..api.attention import plan_attention, run_attention
-from ..api.cache import write_kv_cache
+from ..api.cache import latent_views, write_kv_cache
 from ..catalog.selection import Kernel
-from ..catalog.variants import DecodeVariant
+from ..catalog.variants import DecodeVariant, LatentVariant
 from ..core import anchored
-from ..core.formats import FORMATS
-from ..core.spec import AttentionSpec, dtype_of
+from ..core.formats import DS_MLA, FORMATS
+from ..core.spec import LATENT_SIZES, AttentionSpec, dtype_of
 from ..runtime.device import Device
 from .pages import empty_cache
 
@@ -33,16 +33,30 @@ _BASE = AttentionSpec(
 
 def _case(kernel: Kernel) -> tuple[AttentionSpec, int]:
     variant, dtypes = kernel.variant, kernel.dtypes.split(":")
+    typed = replace(
+        _BASE, dtype=dtype_of(FORMATS[dtypes[0]]), kv_dtype=dtype_of(FORMATS[dtypes[0]])
+    )
+    kv_dtype = dtype_of(FORMATS[dtypes[-1]])
+    if isinstance(variant, LatentVariant):
+        spec = replace(
+            typed,
+            num_kv_heads=1,
+            head_size=LATENT_SIZES[0],
+            head_size_v=LATENT_SIZES[1],
+            kv_dtype=kv_dtype,
+            latent=True,
+            sparse=variant.sparse,
+        )
+        return spec, _PROMPT if variant.prefill else 1
     if isinstance(variant, DecodeVariant):
         block_size, queries = variant.pagesize, 1
     else:
         block_size, queries = (16 if variant.b16 else 64) * variant.paged, _PROMPT
     spec = replace(
-        _BASE,
+        typed,
         head_size=variant.headsize,
         head_size_v=variant.headsize,
-        dtype=dtype_of(FORMATS[dtypes[0]]),
-        kv_dtype=dtype_of(FORMATS[dtypes[-1]]),
+        kv_dtype=kv_dtype,
         block_size=block_size or None,
         causal=variant.causal,
     )

@@ -1,0 +1,149 @@
+// Latent attention, dense and sparse, for every architecture. See docs/latent.md.
+#pragma once
+
+#include "attention/output.cuh"
+#include "attention/portable.cuh"
+#include "latent/loader.cuh"
+#include "latent/products.cuh"
+#include "schedule/cost.cuh"
+#include "schedule/queue.cuh"
+
+namespace quire::portable {
+
+template <class Variant_, class T_, class Format_>
+struct Latent : Portable<Latent<Variant_, T_, Format_>> {
+  using Variant = Variant_;
+  using T = T_;
+  using Format = Format_;
+  using Policy = LatentPolicy<Variant, Format>;
+  static constexpr int kRows = Variant::kRows, kKeys = Policy::kKeys;
+  static constexpr int kColumns = kSlices * kSliceColumns, kThreads = Policy::kThreads;
+  static constexpr int kTileCycles =
+      cost::latent_tile(kRows, kKeys, LatentStrip<Format>::kRowBytes);
+
+  using Fragment = QueriesAcross<Policy::kQueryTiles>;
+  using Mma = LatentMma<Variant, T, Format>;
+
+  struct Shared {
+    union {
+      typename Policy::Stage stages[Policy::kStages];
+      float results[kThreads / 32][8][kSliceColumns];  // Eight rows of each warp's sums.
+    };
+    typename Policy::Addends addends[Policy::kCrews];
+    Run run;
+    Piece piece;
+  };
+
+  static constexpr int kSharedBytes = sizeof(Shared), kRegisters = 255;
+
+  static Boxes boxes(const AttentionParams&) { return {}; }
+
+  // It takes its pieces, and its turn among a step's kernels, as the other kernel of its phase
+  // does.
+  static QUIRE_DEVICE void run(const MappedParams& mapped, Shared& shared) {
+    const AttentionParams& params = mapped.attention;
+    if constexpr (Variant::kPhase == kPrefill) {
+      using Queue = PrefillQueue<Variant>;
+      if (!Queue::enter(params, [] {})) return;
+      ptx::await_and_release();
+      attend_all(params, shared, true,
+                 [&](const Piece* last) { Queue::next(shared.piece, params, last); });
+    } else {
+      ptx::release_successor();
+      ptx::forget_stale_reads();
+      const Schedule schedule(params);
+      const Header header = *schedule.header;
+      if (threadIdx.x == 0) copy_whole(shared.run, schedule.runs[blockIdx.x]);
+      if (schedule_fits(params, header)) {
+        attend_all(params, shared, header.prefill_blocks > 0,
+                   [&](const Piece*) { take_piece(shared.piece, params, shared.run); });
+      }
+      if (blockIdx.x == 0) ptx::await_predecessor();
+    }
+  }
+
+ private:
+  using RowSoftmax = Softmax<Latent, Fragment>;
+
+  // `awaited` says whether some kernel has waited for the inputs already.
+  template <class Take>
+  static QUIRE_DEVICE void attend_all(const AttentionParams& params, Shared& shared, bool awaited,
+                                      Take take) {
+    for (const Piece* last = nullptr;; last = &shared.piece) {
+      if (threadIdx.x == 0) take(last);
+      __syncthreads();
+      if (!shared.piece.exists()) return;
+      if (!awaited) ptx::await_predecessor();
+      attend_piece(params, shared, shared.piece);
+      __syncthreads();
+    }
+  }
+
+  static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
+                                        const Piece& piece) {
+    const int warp = warp_id(), crew = warp / kSlices, first_row = crew * kRows / Policy::kCrews;
+    LatentLoader<Variant, Format> loader(params, piece, shared.stages);
+    const Mma mma(params, piece, first_row, warp % kSlices);
+    RowSoftmax softmax(params, piece, first_row);
+    float sums[Mma::kSums] = {};
+
+    for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+      auto& stage = loader.advance();
+      mma.score(shared.addends[crew], stage);
+      __syncthreads();
+      float scores[Mma::kScores];
+      Mma::add_up(scores, shared.addends[crew]);
+      softmax.admit(scores, tile * kKeys, [&](int offset) {
+        return Variant::kSparse &&
+               stage[offset / kStripKeys].absent[offset % kStripKeys + Fragment::lane_offset()];
+      });
+      softmax.rescale(sums);
+      softmax.weigh(scores);
+      mma.accumulate(sums, scores, stage);
+    }
+    softmax.finish();
+    __syncthreads();
+    write_rows(params, piece, first_row, warp % kSlices, softmax, sums, shared.results[warp]);
+  }
+
+  // A lane has single columns of two rows. Through `results`, it gets adjacent columns of one.
+  static QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece,
+                                      int first_row, int slice, const RowSoftmax& softmax,
+                                      const float (&sums)[Mma::kSums],
+                                      float (&results)[8][kSliceColumns]) {
+    const Tiling& tiling = params.layer.phases[Variant::kPhase];
+    const int lane = fresh_lane_id(), own = lane / 4;
+    const auto result = [&](unsigned row, unsigned column) -> float& {
+      return results[row][column ^ row / 2 * 8];  // Spread over the banks.
+    };
+    QUIRE_UNROLL
+    for (int tile = 0; tile < Policy::kQueryTiles; ++tile) {
+      __syncwarp();
+      QUIRE_UNROLL
+      for (int i = 0; i < Mma::kSums; ++i) {
+        if (Fragment::row(i) / 2 == tile) result(lane % 4 * 2 + i % 2, Mma::column(i)) = sums[i];
+      }
+      __syncwarp();
+      const auto of_own_row = [&](const float (&values)[Fragment::kRows]) {
+        const float even = __shfl_sync(~0u, values[2 * tile], own / 2);
+        const float odd = __shfl_sync(~0u, values[2 * tile + 1], own / 2);
+        return own % 2 ? odd : even;
+      };
+      const int row = first_row + 8 * tile + own;
+      const RowTarget target =
+          piece.to.kind == Destination::kOutput
+              ? RowTarget::result(tiling, piece, row)
+              : RowTarget::part<Variant::kMayGroup>(params, tiling, piece, row);
+      const RowWriter<T> writer(
+          params, target, of_own_row(softmax.maximum), of_own_row(softmax.sum),
+          params.v_descale.at(target.request, piece.kv_head, 1), slice == 0 && lane % 4 == 0);
+#pragma unroll 2
+      for (int column = lane % 4 * 4; column < kSliceColumns; column += 16) {
+        writer.write(slice * kSliceColumns + column,
+                     reinterpret_cast<float4&>(result(own, column)));
+      }
+    }
+  }
+};
+
+}  // namespace quire::portable
