@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
+TEST_CONFIGS := build/test-prefill.conf build/test-decode.conf build/test-latent.conf
 CXX_SOURCES = $(shell find csrc tests/simulator -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
 # vLLM and FlashInfer look for ninja on PATH.
@@ -20,10 +21,11 @@ demo: .venv/demo.stamp
 	@if $(HAS_GPU); then $(BUILD); fi
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.stamp build/test-prefill.conf build/test-decode.conf
+test: .venv/dev.stamp $(TEST_CONFIGS)
 	@if $(HAS_GPU); then \
 	  VLLM_CHUNK_PREFILL_CONFIG=build/test-prefill.conf \
 	  VLLM_PAGED_DECODE_CONFIG=build/test-decode.conf \
+	  QUIRE_LATENT_CONFIG=build/test-latent.conf \
 	  QUIRE_DTYPES="$$(cat tests/configs/dtypes.txt),fp16:fp8_e5m2" $(BUILD) && \
 	  $(BIN)/python -m pytest $(PYTEST_ARGS); \
 	else \
@@ -33,7 +35,8 @@ test: .venv/dev.stamp build/test-prefill.conf build/test-decode.conf
 # On a GPU the kernel tests need their own variants, and the engine tests the default ones.
 build/test-prefill.conf: tests/configs/prefill.conf configs/chunk_prefill_default.conf
 build/test-decode.conf: tests/configs/decode.conf configs/paged_decode_default.conf
-build/test-prefill.conf build/test-decode.conf:
+build/test-latent.conf: tests/configs/latent.conf configs/latent_default.conf
+$(TEST_CONFIGS):
 	@mkdir -p build
 	@cat $^ > $@
 

@@ -67,7 +67,6 @@ def test_the_output_alone_is_returned_in_out(tier):
 @pytest.mark.parametrize(
     "name",
     [
-        "q_v",
         "dropout_p",
         "return_attn_probs",
         "output_scale",

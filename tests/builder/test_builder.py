@@ -16,13 +16,21 @@ from vllm_plugin.builder.errors import BuildError
 from vllm_plugin.builder.recipe import Recipe, recipe_from_environment
 from vllm_plugin.builder.toolkit import find_toolkit
 from vllm_plugin.builder.units import DEFAULT_DTYPES, parse_dtypes, translation_units
-from vllm_plugin.catalog.variants import DecodeVariant, PrefillVariant, all_decode, all_prefill
+from vllm_plugin.catalog.variants import (
+    DecodeVariant,
+    LatentVariant,
+    PrefillVariant,
+    all_decode,
+    all_latent,
+    all_prefill,
+)
 
 PREFILL = PrefillVariant(128, True, True, False, False, True, False)
 DECODE = DecodeVariant(8, 96, 16, True, False, True)
+DENSE, SPARSE = LatentVariant(16, False, False), LatentVariant(16, True, False)
 SETTINGS = (
     "VLLM_CHUNK_PREFILL_CONFIG VLLM_PAGED_DECODE_CONFIG QUIRE_DTYPES QUIRE_STRICT_CONFIG "
-    "QUIRE_WERROR QUIRE_NO_KERNELS MAX_JOBS TORCH_CUDA_ARCH_LIST"
+    "QUIRE_WERROR QUIRE_NO_KERNELS MAX_JOBS TORCH_CUDA_ARCH_LIST QUIRE_LATENT_CONFIG"
 )
 
 
@@ -84,8 +92,18 @@ def test_nvfp4_is_left_out_at_head_size_96():
     assert translation_units([DECODE], ["bf16:nvfp4"], hopper=True) == []
 
 
+def test_a_latent_unit_has_only_the_caches_that_it_reads():
+    def caches(variant):
+        (unit,) = translation_units([variant], parse_dtypes(""), hopper=True)
+        return set(re.findall(r"<Variant, \w+, (\w+)>", unit.text))
+
+    assert caches(DENSE) == {"Native", "E4m3"}
+    assert caches(SPARSE) == {"Native", "E4m3", "DsMla"}
+    assert "DsMla" not in caches(DECODE)
+
+
 def test_every_unit_has_a_name_of_its_own():
-    units = translation_units(all_prefill() + all_decode(), ["bf16"], hopper=True)
+    units = translation_units(all_prefill() + all_decode() + all_latent(), ["bf16"], hopper=True)
     assert len({unit.name for unit in units}) == len(units)
 
 
@@ -150,11 +168,11 @@ def test_the_toolkit_is_cuda_homes_or_the_first_new_enough(tmp_path, monkeypatch
     assert find_toolkit() == toolkit.Toolkit(new, (13, 0))
 
 
-@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 16), ("8.0 12.0", 0)])
+@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 19), ("8.0 12.0", 0)])
 def test_only_a_build_for_hopper_has_its_units(listed, hopper_units, cuda_home, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     tiers = [unit.tier for unit in recipe_from_environment().units]
-    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 10 + 16)
+    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 13 + 16 + 9)
 
 
 def test_recipe_holds_exactly_the_users_lines(cuda_home, tmp_path, monkeypatch):
@@ -170,6 +188,7 @@ def test_recipe_holds_exactly_the_users_lines(cuda_home, tmp_path, monkeypatch):
     [
         ("VLLM_CHUNK_PREFILL_CONFIG", "absent.conf"),
         ("VLLM_PAGED_DECODE_CONFIG", "/absent/paged_decode_full.conf"),
+        ("QUIRE_LATENT_CONFIG", "absent.conf"),
         ("TORCH_CUDA_ARCH_LIST", "Hopper"),
         ("QUIRE_WERROR", "maybe"),
     ],
@@ -213,6 +232,40 @@ def test_dtypes_that_suit_no_line_fail(listing, monkeypatch):
 
 def test_an_encoders_build_needs_no_decode_line(listing):
     assert len(listing(replace(PREFILL, paged=False), "# None\n").units) == 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "count"),
+    [
+        ({}, 9),
+        ({"VLLM_CHUNK_PREFILL_CONFIG": " "}, 9),
+        ({"VLLM_CHUNK_PREFILL_CONFIG": "chunk_prefill_default.conf"}, 0),
+        ({"VLLM_PAGED_DECODE_CONFIG": "paged_decode_default.conf"}, 0),
+        (
+            {
+                "VLLM_PAGED_DECODE_CONFIG": "paged_decode_default.conf",
+                "QUIRE_LATENT_CONFIG": "latent_default.conf",
+            },
+            9,
+        ),
+    ],
+)
+def test_the_latent_preset_is_the_default_only_beside_the_others(
+    variables, count, cuda_home, monkeypatch
+):
+    for name, text in variables.items():
+        monkeypatch.setenv(name, text)
+    assert sum(unit.name.startswith("latent") for unit in recipe_from_environment().units) == count
+
+
+def test_only_a_sparse_models_build_needs_no_prefill_line(listing, tmp_path, monkeypatch):
+    latent = tmp_path / "latent.conf"
+    monkeypatch.setenv("QUIRE_LATENT_CONFIG", str(latent))
+    latent.write_text(str(SPARSE))
+    assert [unit.name for unit in listing("", "").units] == ["latent_portable_r16_sparse"]
+    latent.write_text(str(DENSE))
+    with pytest.raises(BuildError, match="PREFILL lists no variant"):
+        listing("", "")
 
 
 def test_skipped_lines_reach_the_module_as_text(listing, tmp_path):

@@ -12,7 +12,14 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from vllm_plugin.catalog import config_file
-from vllm_plugin.catalog.config_file import PRESETS, ConfigError, parse, read_decode, read_prefill
+from vllm_plugin.catalog.config_file import (
+    PRESETS,
+    ConfigError,
+    parse,
+    read_decode,
+    read_latent,
+    read_prefill,
+)
 from vllm_plugin.catalog.selection import needed_decode, needed_prefill
 from vllm_plugin.catalog.variants import DecodeVariant, PrefillVariant, all_decode, all_prefill
 from vllm_plugin.core.spec import MAX_HEAD_SIZE, AttentionSpec
@@ -51,12 +58,14 @@ def saved(tmp_path):
         (read_decode, "4,128,16,true,false,false", "bad size '4' for qgroup"),
         (read_decode, "8,128,48,true,false,false", "bad size '48' for pagesize"),
         (read_decode, "32,256,16,true,false,false", "qgroup of at most 16"),
+        (read_latent, "64,false,false", "bad size '64' for rows"),
+        (read_latent, "16,true,true", "sparse takes no prefill"),
     ],
 )
 def test_malformed_line_is_skipped_with_file_line_and_cause(
     read, line, cause, saved, caplog, monkeypatch
 ):
-    good = LINE if read is read_prefill else "8,64,16,true,false,false"
+    good = {read_prefill: LINE, read_decode: "8,64,16,true,false,false"}.get(read, "8,true,false")
     path = saved(f"# comment\n\n{line}\n{good}\n")
     assert [str(variant) for variant in read(path)] == [good]
     (warning,) = caplog.messages

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from vllm_plugin.builder.units import DEFAULT_DTYPES
-from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_prefill
+from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_latent, read_prefill
 from vllm_plugin.catalog.selection import Kernel, needed_decode, needed_prefill, select
-from vllm_plugin.catalog.variants import PrefillVariant, all_decode, all_prefill
+from vllm_plugin.catalog.variants import PrefillVariant, all_decode, all_latent, all_prefill
 from vllm_plugin.core.spec import AttentionSpec
 
-BY_LINE = {str(variant): variant for variant in all_prefill() + all_decode()}
+BY_LINE = {str(variant): variant for variant in all_prefill() + all_decode() + all_latent()}
 
 
 def layer(head_size=128, group=4, **changes):
@@ -46,7 +46,8 @@ def of_lines(*lines):
 
 DEFAULT = build(
     read_prefill(PRESETS / "chunk_prefill_default.conf")
-    + read_decode(PRESETS / "paged_decode_default.conf"),
+    + read_decode(PRESETS / "paged_decode_default.conf")
+    + read_latent(PRESETS / "latent_default.conf"),
     DEFAULT_DTYPES,
 )
 PORTABLE = [kernel for kernel in DEFAULT if kernel.tier == "portable"]
@@ -193,3 +194,32 @@ def test_dtypes_must_match():
     assert "add bf16:fp8_e5m2 to QUIRE_DTYPES" in select(FULL, spec, 1).gap
     assert not select(build(all_decode(), "bf16:fp8_e5m2"), spec, 1).gap
     assert "float32" in select(DEFAULT, layer(dtype=torch.float32, kv_dtype=torch.float32), 1).gap
+
+
+def latent(heads=16, **changes):
+    return layer(64, num_heads=heads, num_kv_heads=1, head_size_v=512, latent=True, **changes)
+
+
+def test_default_presets_serve_latent_layers_and_their_prompts():
+    for heads, kv_dtype in product((1, 20, 128), (torch.bfloat16, torch.float8_e4m3fn)):
+        spec = latent(heads, kv_dtype=kv_dtype)
+        assert not any(select(PORTABLE, spec, queries).gap for queries in (1, 4, 2048))
+        assert not select(PORTABLE, latent(heads, kv_dtype=kv_dtype, sparse=True), 1).gap
+    assert not select(PORTABLE, latent(kv_dtype=torch.uint8, sparse=True), 1).gap
+    for (size, size_v), causal in product(((192, 128), (256, 256)), (True, False)):
+        prompt = layer(size, head_size_v=size_v, block_size=None, causal=causal, lse=True)
+        assert select(PORTABLE, prompt, 2048).prefill.variant.headsize == size
+
+
+@pytest.mark.parametrize(
+    ("lines", "spec", "queries"),
+    [
+        ((), latent(), 1),
+        (("16,false,false",), latent(), 100),
+        (("16,false,false",), latent(sparse=True), 1),
+    ],
+)
+def test_a_latent_gap_names_the_line_that_closes_it(lines, spec, queries):
+    gap = select(of_lines(*lines), spec, queries).gap
+    (line,) = re.findall(r"add the line (\S+) to QUIRE_LATENT_CONFIG", gap)
+    assert not select(of_lines(*lines, line), spec, queries).gap

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_prefill
+from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_latent, read_prefill
 from vllm_plugin.catalog.selection import Kernel
 from vllm_plugin.runtime import device
 from vllm_plugin.tools import main, model, rebuild
@@ -139,6 +139,7 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
     assert (report.prefill, report.decode) == (lines(prefill), lines(decode))
     variables = report.environment
     assert variables["QUIRE_DTYPES"] == dtypes
+    assert report.latent == read_latent(variables["QUIRE_LATENT_CONFIG"]) == []
 
     # A build of the written files covers the model, and one without their first line does not.
     variants = read_prefill(variables["VLLM_CHUNK_PREFILL_CONFIG"])
@@ -166,7 +167,7 @@ def test_a_drafters_layers_count(configure, save):
 
 def layers_of_a_running_engine(folder):
     from tests.engine import jobs
-    from vllm_plugin.engine.impl import quire_layers
+    from vllm_plugin.engine.layers import quire_layers
 
     options = dict(dtype="bfloat16", load_format="dummy", block_size=16, kv_cache_dtype="fp8")
     with jobs.engine(folder, jobs.Run(), **options) as llm:
@@ -293,7 +294,20 @@ def test_check_lists_variants_and_mistakes(tmp_path, capsys):
     presets = sorted(preset.name for preset in PRESETS.glob("*.conf"))
     assert main(["config", "--json", "--check", *presets]) == 0
     files = json.loads(capsys.readouterr().out)["files"]
-    assert [each["kind"] for each in files] == ["prefill", "prefill", "decode", "decode"]
+    assert [each["kind"] for each in files] == ["prefill", "prefill", "latent", "decode", "decode"]
+
+
+def test_check_knows_a_latent_file_by_its_lines(tmp_path, capsys):
+    path, prefill = tmp_path / "mine.conf", tmp_path / "prefill.conf"
+    path.write_text("16,true,false\n16,true,true\n")
+    assert main(["config", "--check", str(path)]) == 1
+    output = capsys.readouterr().out
+    assert "latent variants: 1, mistakes: 1" in output and "sparse takes no prefill" in output
+
+    prefill.touch()
+    for line, status in (("16,true,false", 0), ("16,false,false", 1)):
+        path.write_text(line)
+        assert main(["config", "--check", str(prefill), str(path)]) == status
 
 
 def test_check_does_not_guess(tmp_path, capsys):

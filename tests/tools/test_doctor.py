@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from vllm_plugin import engine
+from vllm_plugin.catalog.selection import Kernel
+from vllm_plugin.catalog.variants import LatentVariant
 from vllm_plugin.tools import findings, main, self_test
 
 
@@ -99,6 +101,25 @@ def test_one_wrong_row_fails_the_self_test(factor, doctor, monkeypatch):
 
     monkeypatch.setattr(self_test, "_attend", spoiled)
     assert "relative error" in doctor()["self-test"]
+
+
+def test_each_latent_job_is_tested_in_each_of_its_caches(kernel_tier):
+    tested = {
+        (spec.format.name, spec.sparse, queries > 1)
+        for spec, queries in self_test.cases(kernel_tier.device)
+        if spec.latent
+    }
+    jobs = [(False, False), (False, True), (True, False)]
+    expected = {(cache, *job) for cache in ("bf16", "fp16", "fp8_e4m3") for job in jobs}
+    assert tested == expected | {("fp8_ds_mla", True, False)}
+
+
+def test_latent_variants_are_listed_as_such(monkeypatch, capsys):
+    kernel = Kernel(0, "portable", LatentVariant(16, True, False), "bf16:fp8_ds_mla")
+    monkeypatch.setattr(findings, "kernel_list", lambda: [kernel])
+    main(["doctor", "--variants"])
+    listed = capsys.readouterr().out.splitlines()[-1].split()
+    assert listed == ["latent", "16,true,false", "portable", "bf16:fp8_ds_mla"]
 
 
 def test_self_test_passes_on_every_tier(tier):

@@ -25,8 +25,12 @@ class Recipe:
     skipped: tuple[str, ...] = ()  # Config lines, each with its place and cause.
 
 
+def _given(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
 def _chosen(variable: str, preset: str) -> Path:
-    name = os.environ.get(variable, "").strip()
+    name = _given(variable)
     path = config_file.locate(name) if name else config_file.PRESETS / preset
     if not path.is_file():
         raise BuildError(
@@ -36,17 +40,26 @@ def _chosen(variable: str, preset: str) -> Path:
     return path
 
 
+def _latent() -> config_file.Config[LatentVariant]:
+    """Whoever chose the other kernels gets no latent ones that they did not choose too."""
+    if not _given(config_file.LATENT_VARIABLE) and (
+        _given(config_file.PREFILL_VARIABLE) or _given(config_file.DECODE_VARIABLE)
+    ):
+        return config_file.Config([], [])
+    path = _chosen(config_file.LATENT_VARIABLE, "latent_default.conf")
+    return config_file.load(LatentVariant, path)
+
+
 def _listed() -> tuple[list[Variant], tuple[str, ...]]:
     """The variants of the config files, and their skipped lines."""
     prefill_path = _chosen(config_file.PREFILL_VARIABLE, "chunk_prefill_default.conf")
     decode_path = _chosen(config_file.DECODE_VARIABLE, "paged_decode_default.conf")
     prefill = config_file.load(PrefillVariant, prefill_path)
     decode = config_file.load(DecodeVariant, decode_path)
-    latent_path = _chosen(config_file.LATENT_VARIABLE, "latent_default.conf")
-    latent = config_file.load(LatentVariant, latent_path)
-    if not prefill.variants:
+    latent = _latent()
+    if not prefill.variants and not any(variant.sparse for variant in latent.variants):
         raise BuildError(
-            f"{prefill_path} lists no variant, and every model needs a prefill kernel; "
+            f"{prefill_path} lists no variant, and all but sparse models need a prefill kernel; "
             f"add a line of {config_file.header(PrefillVariant)}"
         )
     if not decode.variants and any(variant.paged for variant in prefill.variants):

@@ -13,8 +13,8 @@ from ..catalog.variants import (
 from ..core.formats import DS_MLA, E4M3, FORMATS, Format
 
 DEFAULT_DTYPES = (
-    "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,bf16:anchored,bf16:fp8_ds_mla,"
-    "fp16:fp8_e4m3,fp16:fp8_e5m2"
+    "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,bf16:anchored,fp16:fp8_e4m3,"
+    "fp16:fp8_e5m2,bf16:fp8_ds_mla"
 )
 
 _HEADERS = {

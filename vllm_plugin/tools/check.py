@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ..catalog import config_file
-from ..catalog.variants import DecodeVariant, PrefillVariant
+from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 
 
 def _report(path: Path, kind: str | None) -> dict[str, Any]:
     readings: dict[str, config_file.Config[Any]] = {
         "prefill": config_file.parse(PrefillVariant, path),
         "decode": config_file.parse(DecodeVariant, path),
+        "latent": config_file.parse(LatentVariant, path),
     }
     if kind is None:
         named = [each for each in readings if each in path.name.lower()]
@@ -21,8 +22,8 @@ def _report(path: Path, kind: str | None) -> dict[str, Any]:
         kinds = named if len(named) == 1 else fitting
         if len(kinds) != 1:
             raise ValueError(
-                f"neither the name nor the lines of {path} tell prefill from decode; "
-                "add --kind prefill or --kind decode"
+                f"neither the name nor the lines of {path} tell its kind; "
+                "add --kind prefill, --kind decode or --kind latent"
             )
         (kind,) = kinds
     config = readings[kind]
@@ -48,6 +49,9 @@ def check_files(names: Sequence[str], kind: str | None, as_json: bool) -> int:
                 print(f"  {variant}")
             for mistake in mistakes:
                 print(config_file.Mistake(path, **mistake))
-    # A model without a cache needs no decode kernel, but each needs prefill.
+    # A model without a cache needs no decode kernel, but all except sparse ones need prefill.
     empty = any(each["kind"] == "prefill" and not each["variants"] for each in reports)
+    latent = (Path(each["file"]) for each in reports if each["kind"] == "latent")
+    if any(v.sparse for path in latent for v in config_file.parse(LatentVariant, path).variants):
+        empty = False
     return int(empty or any(report["mistakes"] for report in reports))

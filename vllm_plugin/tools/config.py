@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..catalog import config_file
 from ..catalog.config_file import V
-from ..catalog.variants import DecodeVariant, PrefillVariant
+from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 from . import model
 from .check import check_files
 from .rebuild import UNKNOWN_SOURCE, rebuild_command
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("quire-config"),
         metavar="DIR",
-        help="where prefill.conf and decode.conf go (default: quire-config)",
+        help="where prefill.conf, decode.conf and latent.conf go (default: quire-config)",
     )
     files.add_argument("--force", action="store_true", help="replace files there that differ")
     model.add_arguments(parser)
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument_group("with --check").add_argument(
         "--kind",
         type=str.lower,
-        choices=("prefill", "decode"),
+        choices=("prefill", "decode", "latent"),
         help="what the files list (default: told from each file's name, or else its lines)",
     )
 
@@ -65,6 +65,8 @@ def _describe(layer: "AttentionSpec") -> str:
     sizes = "/".join(map(str, dict.fromkeys((layer.head_size, layer.head_size_v))))
     parts = (
         f"{layer.num_heads}:{layer.num_kv_heads} heads of {sizes}",
+        "sparse" if layer.sparse else "",
+        "latent" if layer.latent else "",
         "causal" if layer.causal else "not causal",
         f"window {layer.window[0] + 1}" if layer.window[0] >= 0 else "",
         "sinks" if layer.sinks else "",
@@ -83,21 +85,26 @@ def _write_files(args: argparse.Namespace, layers: "list[AttentionSpec]") -> dic
     from . import coverage
 
     prefill, decode = coverage.minimal_prefill(layers), coverage.minimal_decode(layers)
+    latent = coverage.minimal_latent(layers)
     folder = args.output_dir.expanduser().absolute()
     prefill_path, decode_path = folder / "prefill.conf", folder / "decode.conf"
+    latent_path = folder / "latent.conf"
     files = _pending(prefill_path, PrefillVariant, prefill, args.force)
     files |= _pending(decode_path, DecodeVariant, decode, args.force)
+    files |= _pending(latent_path, LatentVariant, latent, args.force)
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
         path.write_text(text)
     variables = {
         config_file.PREFILL_VARIABLE: str(prefill_path),
         config_file.DECODE_VARIABLE: str(decode_path),
+        config_file.LATENT_VARIABLE: str(latent_path),
         "QUIRE_DTYPES": ",".join(coverage.minimal_dtypes(layers)),
     }
     return {
         "prefill": [str(variant) for variant in prefill],
         "decode": [str(variant) for variant in decode],
+        "latent": [str(variant) for variant in latent],
         "environment": variables,
         "command": rebuild_command(variables),
     }
@@ -112,9 +119,13 @@ def _print_report(report: dict[str, Any]) -> None:
         print(report["assumes"])
     if not (command := report["command"]):
         return
-    variables = report["environment"]
-    _print_lines(f"\n{variables[config_file.PREFILL_VARIABLE]}:", report["prefill"])
-    _print_lines(f"{variables[config_file.DECODE_VARIABLE]}:", report["decode"] or ["(no lines)"])
+    print()
+    for kind, variable in (
+        ("prefill", config_file.PREFILL_VARIABLE),
+        ("decode", config_file.DECODE_VARIABLE),
+        ("latent", config_file.LATENT_VARIABLE),
+    ):
+        _print_lines(f"{report['environment'][variable]}:", report[kind] or ["(no lines)"])
     _print_lines("\nTo build these kernels, in place of any that are installed:", [command])
     if UNKNOWN_SOURCE in command:
         print(f"A wheel holds no sources: replace {UNKNOWN_SOURCE} with the path of a checkout.")
@@ -136,6 +147,7 @@ def _configure(args: argparse.Namespace) -> int:
         "assumes": verdict.assumes or None,
         "prefill": [],
         "decode": [],
+        "latent": [],
         "environment": {},
         "command": None,
     }

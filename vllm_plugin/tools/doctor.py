@@ -9,7 +9,6 @@ from textwrap import indent
 from typing import TYPE_CHECKING
 
 from .. import __version__
-from ..catalog.variants import PrefillVariant
 
 if TYPE_CHECKING:
     from .findings import Finding
@@ -41,7 +40,7 @@ def _variants() -> list[dict[str, str]]:
         return []  # The check of the kernels reports it.
     rows: dict[tuple[str, str, str], list[str]] = {}
     for kernel in kernels:
-        phase = "prefill" if isinstance(kernel.variant, PrefillVariant) else "decode"
+        phase = type(kernel.variant).__name__.removesuffix("Variant").lower()
         rows.setdefault((phase, str(kernel.variant), kernel.tier), []).append(kernel.dtypes)
     return [
         {"phase": phase, "line": line, "tier": tier, "dtypes": ",".join(dtypes)}

@@ -13,6 +13,7 @@ from ..builder.architectures import visible_gpus
 from ..builder.errors import BuildError
 from ..builder.toolkit import find_toolkit
 from ..catalog.selection import Kernel
+from ..catalog.variants import LatentVariant
 from ..core import settings
 from ..core.spec import dtype_entry
 from ..engine import NAME, REMEDY, VARIABLE, VLLM_SERIES, vllm_age
@@ -83,9 +84,11 @@ def kernels() -> Finding:
         status: Literal["note", "problem"] = "problem" if torch.cuda.is_available() else "note"
         return Finding(status, "none are compiled; PyTorch serves every call", _rebuild())
     held = kernel_list()
+    variants = {kernel.variant for kernel in held}
+    latent = sum(isinstance(variant, LatentVariant) for variant in variants)
     major, minor = divmod(module.CUDA_VERSION // 10, 100)
     detail = (
-        f"{len({kernel.variant for kernel in held})} variants for "
+        f"{len(variants)} variants ({latent} latent) for "
         f"{', '.join(sorted({kernel.dtypes for kernel in held}))}, built with CUDA {major}.{minor}"
     )
     if not held:
@@ -168,10 +171,13 @@ def _numerics(device: Device) -> Finding:
     for spec, queries in cases:
         error = self_test.worst_error(device, spec, queries)
         if error > self_test.TOLERANCE:
+            layer = f"at head size {spec.head_size}"
+            if spec.latent:
+                layer = f"of {'sparse' if spec.sparse else 'dense'} latent attention"
             return Finding(
                 "problem",
                 f"relative error {error:.2g} for {queries} queries in "
-                f"{dtype_entry(spec.dtype, spec.kv_dtype)} at head size {spec.head_size}",
+                f"{dtype_entry(spec.dtype, spec.kv_dtype, spec.latent)} {layer}",
                 "do not serve with this build; see whether QUIRE_TIER=portable passes, and report "
                 "the output of `quire doctor --json`",
             )

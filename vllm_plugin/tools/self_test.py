@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ..api.attention import plan_attention, run_attention
-from ..api.cache import latent_views, write_kv_cache
-from ..catalog.selection import Kernel
+from ..api.cache import write_kv_cache
+from ..catalog.selection import Kernel, select
 from ..catalog.variants import DecodeVariant, LatentVariant
 from ..core import anchored
 from ..core.formats import DS_MLA, FORMATS
 from ..core.spec import LATENT_SIZES, AttentionSpec, dtype_of
 from ..runtime.device import Device
-from .pages import empty_cache
+from .pages import empty_cache, encode_ds_mla
 
 # Of a row's norm. Rounding weights and output to bfloat16 alone gives about 0.003.
 TOLERANCE = 0.01
@@ -29,33 +29,27 @@ _BASE = AttentionSpec(
     kv_dtype=torch.bfloat16,
     block_size=16,
 )
+_LATENT = replace(
+    _BASE, num_kv_heads=1, head_size=LATENT_SIZES[0], head_size_v=LATENT_SIZES[1], latent=True
+)
+_UNLISTED = slice(None, None, 3)  # The keys that a sparse query leaves out.
 
 
 def _case(kernel: Kernel) -> tuple[AttentionSpec, int]:
     variant, dtypes = kernel.variant, kernel.dtypes.split(":")
-    typed = replace(
-        _BASE, dtype=dtype_of(FORMATS[dtypes[0]]), kv_dtype=dtype_of(FORMATS[dtypes[0]])
-    )
-    kv_dtype = dtype_of(FORMATS[dtypes[-1]])
+    dtype, kv_dtype = dtype_of(FORMATS[dtypes[0]]), dtype_of(FORMATS[dtypes[-1]])
     if isinstance(variant, LatentVariant):
-        spec = replace(
-            typed,
-            num_kv_heads=1,
-            head_size=LATENT_SIZES[0],
-            head_size_v=LATENT_SIZES[1],
-            kv_dtype=kv_dtype,
-            latent=True,
-            sparse=variant.sparse,
-        )
+        spec = replace(_LATENT, dtype=dtype, kv_dtype=kv_dtype, sparse=variant.sparse)
         return spec, _PROMPT if variant.prefill else 1
     if isinstance(variant, DecodeVariant):
         block_size, queries = variant.pagesize, 1
     else:
         block_size, queries = (16 if variant.b16 else 64) * variant.paged, _PROMPT
     spec = replace(
-        typed,
+        _BASE,
         head_size=variant.headsize,
         head_size_v=variant.headsize,
+        dtype=dtype,
         kv_dtype=kv_dtype,
         block_size=block_size or None,
         causal=variant.causal,
@@ -63,20 +57,30 @@ def _case(kernel: Kernel) -> tuple[AttentionSpec, int]:
     return spec, queries
 
 
+def _job(kernel: Kernel) -> tuple[object, ...]:
+    variant = kernel.variant
+    flags = (variant.sparse, variant.prefill) if isinstance(variant, LatentVariant) else ()
+    return type(variant), kernel.dtypes, *flags
+
+
 def cases(device: Device) -> list[tuple[AttentionSpec, int]]:
-    """A layer and query length for prefill and decode in each compiled dtype."""
+    """A layer and query length for each kind of kernel in each compiled dtype."""
     if device.gap:
-        return [(_BASE, _PROMPT), (_BASE, 1)]
-    samples = {(type(kernel.variant), kernel.dtypes): kernel for kernel in device.kernels}
-    return [_case(kernel) for kernel in samples.values()]
+        sparse = replace(_LATENT, kv_dtype=dtype_of(DS_MLA), sparse=True)
+        return [(_BASE, _PROMPT), (_BASE, 1), (_LATENT, _PROMPT), (sparse, 1)]
+    samples = map(_case, {_job(kernel): kernel for kernel in device.kernels}.values())
+    # Some kernels serve no call: latent ones under batch invariance, or prefill without decode.
+    return [case for case in samples if not select(device.kernels, *case).gap]
 
 
-def _exact_values(spec: AttentionSpec, generator: torch.Generator) -> Tensor:
+def _exact_values(spec: AttentionSpec, size: int, generator: torch.Generator) -> Tensor:
     """Values that every cache format stores exactly, so the reference decodes nothing."""
     grid = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6]) / 4
-    shape = (_KEYS, spec.num_kv_heads, spec.head_size)
+    shape = (_KEYS, spec.num_kv_heads, size)
     values = grid[torch.randint(len(grid), shape, generator=generator)]
     values[..., ::16] = grid[-1]  # Fixes each NVFP4 block's scale at 1/4.
+    if spec.format is DS_MLA:  # Each 128 values get another scale than their neighbours.
+        values *= 2.0 ** ((torch.arange(_KEYS)[:, None, None] + torch.arange(size) // 128) % 3 - 1)
     return values.to(spec.dtype)
 
 
@@ -92,8 +96,11 @@ def _exact_anchored_keys(spec: AttentionSpec, generator: torch.Generator) -> Ten
 
 def _reference(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     k, v = (each.double().repeat_interleave(spec.group, 1) for each in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * spec.head_size**-0.5
-    if spec.causal:
+    scored = torch.cat((k, v), -1) if spec.latent else k
+    scores = torch.einsum("qhd,khd->hqk", q.double(), scored) * spec.depth**-0.5
+    if spec.sparse:
+        scores[..., _UNLISTED] = -torch.inf
+    elif spec.causal:
         hidden = torch.ones(len(q), _KEYS, dtype=torch.bool).triu(_KEYS - len(q) + 1)
         scores = scores.masked_fill(hidden, -torch.inf)
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
@@ -104,22 +111,31 @@ def _attend(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=q.device)
 
     keys, values, scales = empty_cache(spec, _KEYS, q.device)
-    write_kv_cache(k, v, keys, values, torch.arange(_KEYS, device=q.device), block_scales=scales)
+    slots = torch.arange(_KEYS, device=q.device)
+    if spec.format is DS_MLA:
+        for side, rows in zip((keys, values), encode_ds_mla(k, v), strict=True):
+            side[slots // side.shape[1], slots % side.shape[1]] = rows
+    else:
+        write_kv_cache(k, v, keys, values, slots, block_scales=scales)
     if spec.block_size:
         table = ints(*range(len(keys)))[None]
+        if spec.sparse:
+            slots[_UNLISTED] = -1
+            table = slots.flip(0).int()[None]
         plan = plan_attention(spec, ints(0, len(q)), len(q), seqused_k=ints(_KEYS))
     else:
         table, keys, values = None, keys.flatten(0, 1), values.flatten(0, 1)
         scales = scales and tuple(each.flatten(0, 1) for each in scales)
         plan = plan_attention(spec, ints(0, len(q)), len(q), cu_seqlens_k=ints(0, _KEYS))
-    return run_attention(plan, q, keys, values, block_table=table, block_scales=scales)[0]
+    q, q_v = q[..., : spec.head_size], q[..., spec.head_size :] if spec.latent else None
+    return run_attention(plan, q, keys, values, q_v=q_v, block_table=table, block_scales=scales)[0]
 
 
 def worst_error(device: Device, spec: AttentionSpec, queries: int) -> float:
     """The largest relative error of an output row; infinite if one holds NaN."""
     generator = torch.Generator().manual_seed(0)
-    q = torch.randn(queries, spec.num_heads, spec.head_size, generator=generator).to(spec.dtype)
-    k, v = _exact_values(spec, generator), _exact_values(spec, generator)
+    q = torch.randn(queries, spec.num_heads, spec.depth, generator=generator).to(spec.dtype)
+    k, v = (_exact_values(spec, size, generator) for size in (spec.head_size, spec.head_size_v))
     if spec.format.anchored:
         k = _exact_anchored_keys(spec, generator)
     out = _attend(spec, *(each.to(device.place) for each in (q, k, v))).cpu().double()
