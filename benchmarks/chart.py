@@ -13,7 +13,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from vllm_plugin.tools.bench.names import CASCADE, FA3, FA4, FLASHINFER, QUIRE, TRITON, XQA
+from vllm_plugin.tools.bench.names import (
+    CASCADE,
+    FA3,
+    FA4,
+    FLASHINFER,
+    FLASHMLA,
+    QUIRE,
+    TRITON,
+    XQA,
+)
 from vllm_plugin.tools.bench.output import describe
 from vllm_plugin.tools.bench.results import Results, Row, good_times, method
 
@@ -25,6 +34,7 @@ PEER_STYLES = {
     FLASHINFER: ("s", "#e69f00"),
     XQA: ("D", "#009e73"),
     TRITON: ("^", "#cc79a7"),
+    FLASHMLA: ("v", "#6a3d9a"),
 }
 AHEAD, BEHIND = QUIRE, f"{QUIRE}, behind a peer"
 BAR_COLOURS = {AHEAD: "#56b4e9", BEHIND: "#d55e00"}

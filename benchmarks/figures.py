@@ -8,8 +8,20 @@ from statistics import geometric_mean
 from textwrap import fill
 from typing import Any
 
-from vllm_plugin.tools.bench.names import BEST_FA, CASCADE, FA3, FA4, FLASHINFER, PEERS, QUIRE
-from vllm_plugin.tools.bench.ratios import by_group, mean, ratio
+from vllm_plugin.tools.bench.names import (
+    BEST_FA,
+    BEST_MLA,
+    BEST_OF,
+    CASCADE,
+    FA4,
+    FLASHINFER,
+    MLA,
+    MLA_SHARED,
+    PEERS,
+    QUIRE,
+    SPARSE,
+)
+from vllm_plugin.tools.bench.ratios import best, by_group, mean, ratio
 from vllm_plugin.tools.bench.results import Row, good_times, method
 
 KERNELS, ENGINE, LONG = "h100.json", "h100-engine.json", "h100-engine-long.json"
@@ -26,6 +38,11 @@ _GROUPS = {
     "mixed": "on mixed batches",
     "fp8": "over an FP8 cache",
     "head512": "at head size 512",
+}
+_LATENT_GROUPS = {
+    MLA: "on dense decodes",
+    MLA_SHARED: "where they share a prefix",
+    SPARSE: "on sparse ones",
 }
 _LOADS = {
     "agents": "for agents that share a long context",
@@ -81,9 +98,9 @@ def _peers(rows: Sequence[Row]) -> list[str]:
 
 def _main_peer(rows: Sequence[Row]) -> tuple[str, str]:
     """The peer that counts, and its name in print. FlashAttention reads no NVFP4."""
-    ran = _peers(rows)
-    if versions := [peer for peer in (FA3, FA4) if peer in ran]:
-        return BEST_FA, " or ".join(versions)
+    ran, pair = _peers(rows), best(rows[0]["group"])
+    if versions := [peer for peer in BEST_OF[pair] if peer in ran]:
+        return pair, " or ".join(versions)
     return FLASHINFER, FLASHINFER if FLASHINFER in ran else "-"
 
 
@@ -200,17 +217,26 @@ def engine_headline(files: Files) -> str:
 
 def kernel_headline(files: Files) -> str:
     grouped = by_group(files[KERNELS]["rows"])
-    means = {name: mean(grouped.get(name, []), BEST_FA) for name in _GROUPS}
-    gains = [f"{_times(value)} {_GROUPS[name]}" for name, value in means.items() if value]
-    if not gains:
-        return _UNMEASURED
-    peer = "FlashAttention-3's"
-    if FA4 in _peers(files[KERNELS]["rows"]):
-        peer += ", or FlashAttention-4's where that was timed and is faster,"
-    text = f"The kernels' speed over {peer} is {_listed(gains)}."
-    if nvfp4 := mean(grouped.get("nvfp4", []), FLASHINFER):
-        text += f" Over an NVFP4 cache they are {_times(nvfp4)} as fast as FlashInfer's."
-    return _wrapped(text)
+
+    def gains(phrases: Mapping[str, str], peer: str) -> list[str]:
+        means = {name: mean(grouped.get(name, []), peer) for name in phrases}
+        return [f"{_times(value)} {phrases[name]}" for name, value in means.items() if value]
+
+    sentences = []
+    if plain := gains(_GROUPS, BEST_FA):
+        peer = "FlashAttention-3's"
+        if FA4 in _peers(files[KERNELS]["rows"]):
+            peer += ", or FlashAttention-4's where that was timed and is faster,"
+        sentences.append(f"The kernels' speed over {peer} is {_listed(plain)}.")
+        if nvfp4 := mean(grouped.get("nvfp4", []), FLASHINFER):
+            sentences.append(
+                f"Over an NVFP4 cache they are {_times(nvfp4)} as fast as FlashInfer's."
+            )
+    if latent := gains(_LATENT_GROUPS, BEST_MLA):
+        ran = _peers([row for name in _LATENT_GROUPS for row in grouped.get(name, [])])
+        peer = f"the faster of {_listed(ran)}" if len(ran) > 1 else ran[0]
+        sentences.append(f"Latent attention's speed over {peer} is {_listed(latent)}.")
+    return _wrapped(" ".join(sentences)) or _UNMEASURED
 
 
 def _wrapped(text: str) -> str:

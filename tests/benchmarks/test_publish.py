@@ -10,7 +10,7 @@ import publish
 import pytest
 
 from benchmarks import engine
-from vllm_plugin.tools.bench import report
+from vllm_plugin.tools.bench import ratios, report
 
 RELEASED = Path(__file__).parent / "released"
 FILES = figures.read(publish.ROOT / "benchmarks/results")
@@ -59,6 +59,30 @@ def test_missing_groups_loads_and_times_leave_gaps_and_no_figures():
     }
     assert "| `spec` | FA3 | 1 | - | - | - |" in made["kernels"]
     assert "| `fp8` | - | - |" in made["cache-speeds"]
+
+
+def test_latent_groups_are_held_against_the_faster_of_their_peers():
+    def row(group, **times):
+        outcomes = {name: {"status": "ok", "us": us} for name, us in times.items()}
+        return ratios.row(group, "h16", 2, 5, outcomes)
+
+    results = released("kernels")
+    assert "Latent" not in figures.kernel_headline(FILES | {figures.KERNELS: results})
+    results["rows"] += [
+        row("mla", Quire=10, FA3=40, FlashMLA=20),
+        row("mla", Quire=10, FlashMLA=80),
+        row("sparse", Quire=10, FA3=15, FlashMLA=30),
+    ]
+    results["groups"] = ratios.groups(results["rows"])
+    made = {
+        name: make(FILES | {figures.KERNELS: results}) for name, make in figures.REGIONS.items()
+    }
+    assert "| `mla` | FA3 or FlashMLA | 2 | 4.00x | 2.00x | 2.00x |" in made["kernels"]
+    assert "| `sparse` | h16 | 10.0 | 15.0 |" in made["every-row"]
+    headline = " ".join(made["kernel-headline"].split())
+    assert "FA3 and FlashMLA is 4.00x on dense decodes and 1.50x on sparse ones" in headline
+    assert "Best MLA" in report.render(results)
+    assert b"FlashMLA" in chart.image(chart.draw(results), "svg")
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 from . import model
 from .bench import output, report
 from .bench.floor import Ceilings
-from .bench.names import GROUPS, HEAD512, OVERHEADS, PEERS, QUIRE
+from .bench.names import GROUPS, HEAD512, LATENT_GROUPS, OVERHEADS, PEERS, QUIRE
 from .bench.results import Results
 
 if TYPE_CHECKING:
     from ..core.spec import AttentionSpec
+
+_OPTIONAL = (HEAD512, *LATENT_GROUPS)  # Most models need none of their kernels.
 
 
 def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
@@ -28,7 +30,8 @@ def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Exits with 1 if Quire cannot run a workload or gets it wrong, and with 2 if an input is "
-        f"unusable. A build without head size 512 passes over {HEAD512}, unless it is asked for."
+        f"unusable. A build without the kernels of {', '.join(_OPTIONAL)} passes over that group, "
+        "unless it is asked for."
     )
     add = parser.add_argument
     add(
@@ -104,7 +107,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _model_layers(args: argparse.Namespace) -> "list[AttentionSpec]":
     verdict = model.ask_vllm(args)
     verdict.raise_refusal(args.model)
-    decoders = [layer for layer in verdict.layers if layer.causal and layer.block_size]
+    decoders = [
+        layer for layer in verdict.layers if layer.latent or (layer.causal and layer.block_size)
+    ]
     if not decoders:
         raise ValueError(f"{args.model} has no causal layer with a cache, and only those are timed")
     return decoders
@@ -113,8 +118,8 @@ def _model_layers(args: argparse.Namespace) -> "list[AttentionSpec]":
 def _failed(args: argparse.Namespace, results: Results) -> bool:
     statuses = {(row["group"], row["outcomes"][QUIRE]["status"]) for row in results["rows"]}
     statuses |= {(OVERHEADS, row["outcomes"][QUIRE]["status"]) for row in results["overheads"]}
-    if not args.group and not args.name:
-        statuses.discard((HEAD512, "skipped"))  # The default build has no such kernels.
+    if not (args.group or args.name or args.model):
+        statuses -= {(group, "skipped") for group in _OPTIONAL}
     return any(status != "ok" for _, status in statuses)
 
 

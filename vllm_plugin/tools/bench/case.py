@@ -7,11 +7,11 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ...api.cache import nvfp4_views, write_kv_cache
+from ...api.cache import latent_views, nvfp4_views, write_kv_cache
 from ...core.anchored import decode_keys
-from ...core.codecs import decode_fp4
-from ...core.formats import ANCHORED, NVFP4
-from ..pages import empty_cache
+from ...core.codecs import decode_ds_mla, decode_fp4
+from ...core.formats import ANCHORED, DS_MLA, NVFP4
+from ..pages import empty_cache, encode_ds_mla
 from .workloads import Workload
 
 CACHE_BYTES = 400_000_000  # Distinct bytes in each replay: eight times an H100's L2.
@@ -25,10 +25,13 @@ class Cache:
     k: Tensor
     v: Tensor
     block_scales: tuple[Tensor, ...] | None = None
+    rows: Tensor | None = None  # Of a latent cache: what `k` and `v` are views of.
 
     def read(self, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values in these slots, exactly, as float32."""
         k, v = (x.view(torch.uint8)[pages, offsets].view(x.dtype) for x in (self.k, self.v))
+        if self.rows is not None and self.rows.dtype == torch.uint8:
+            return decode_ds_mla(k, 0), decode_ds_mla(v, 1)
         if self.block_scales is None:
             return k.float(), v.float()
         k_scales, v_scales = (x[pages, offsets] for x in self.block_scales[:2])
@@ -52,18 +55,22 @@ class Case:
         if workload.prefixes:
             Random(0).shuffle(order)  # Requests that share need not be neighbours.
         self.requests = [workload.requests[index] for index in order]
+        table = self._block_table()[order].to(place)
+        pages = int(table.max()) + 1
+        self.block_table = self._slot_lists(table) if spec.sparse else table
+        if spec.sparse:
+            self.requests = [(1, workload.top_k)] * workload.tokens
         queries, keys = zip(*self.requests, strict=True)
         self.max_seqlen_q, self.max_seqlen_k = max(queries), max(keys)
         self.starts = [0, *accumulate(queries)]
         self.cu_seqlens_q = torch.tensor(self.starts, dtype=torch.int32, device=place)
         self.seqused_k = torch.tensor(keys, dtype=torch.int32, device=place)
-        self.block_table = self._block_table()[order].to(place)
 
         self.q = self.random(workload.tokens, spec.num_heads, spec.head_size)
+        self.q_v = self.random(*self.q.shape[:2], spec.head_size_v) if spec.latent else None
         # Large enough beside thousands of keys that ignoring them fails the check.
         self.sinks = self.random(spec.num_heads) + 6 if spec.sinks else None
         self.unit_scale = torch.ones(1, device=place)  # As in a checkpoint with no calibration.
-        pages = int(self.block_table.max()) + 1
         layers = max(2, -(-CACHE_BYTES // workload.cache_bytes))
         self.caches = [self._cache(pages) for _ in range(layers)]
 
@@ -73,14 +80,17 @@ class Case:
 
     def slots(self, request: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
         """The page, and the offset in it, of each of a request's keys in this range."""
+        if self.spec.sparse:
+            listed = self.block_table[request, start:stop].long()
+            return listed // self.block_size, listed % self.block_size
         keys = torch.arange(start, stop, device=self.place)
         return self.block_table[request, keys // self.block_size].long(), keys % self.block_size
 
     def _block_table(self) -> Tensor:
         """As in vLLM, entries before a window or past the last key name page 0."""
-        size = self.block_size
+        size, longest = self.block_size, max(keys for _, keys in self.workload.requests)
         # vLLM pads tables to 128 tokens, and FlashInfer's kernels count on that.
-        width = -(-(self.max_seqlen_k + -self.max_seqlen_k % 128) // size)
+        width = -(-(longest + -longest % 128) // size)
         live = torch.zeros(len(self.workload.requests), width, dtype=torch.bool)
         for row, (queries, keys) in zip(live, self.workload.requests, strict=True):
             row[self.workload.first_key(keys - queries) // size : -(-keys // size)] = True
@@ -97,8 +107,19 @@ class Case:
         table[live] = shuffled[pages].int() + 1
         return table
 
+    def _slot_lists(self, table: Tensor) -> Tensor:
+        """A row for each query, in no order, as an indexer leaves them."""
+        size, top_k, lists = self.block_size, self.workload.top_k, []
+        for pages, (queries, keys) in zip(table, self.requests, strict=True):
+            shuffled = torch.randperm(keys, generator=self._generator, device=self.place)
+            picked = shuffled[: queries * top_k].view(queries, top_k)
+            lists.append(pages[picked // size] * size + picked % size)
+        return torch.cat(lists).int()
+
     def _cache(self, pages: int) -> Cache:
         spec = self.spec
+        if spec.latent:
+            return self._latent_cache(pages)
         if spec.format is NVFP4:
             return self._nvfp4_cache(pages)
         if spec.format is ANCHORED:
@@ -108,6 +129,18 @@ class Case:
         if self.head_major:
             packed = packed.transpose(1, 2)
         return Cache(packed[..., : spec.head_size], packed[..., spec.head_size :])
+
+    def _latent_cache(self, pages: int) -> Cache:
+        spec = self.spec
+        sizes = spec.head_size, spec.head_size_v
+        width = sum(spec.format.data_width(size, side) for side, size in enumerate(sizes))
+        rows = torch.empty(pages, self.block_size, width, dtype=spec.kv_dtype, device=self.place)
+        for part in torch.split(rows.view(-1, width), _TOKENS_AT_ONCE):
+            key, value = (self.random(len(part), size) for size in sizes)
+            if spec.format is DS_MLA:
+                key, value = encode_ds_mla(key, value)
+            part.copy_(torch.cat((value, key), -1))
+        return Cache(*latent_views(rows, spec.head_size_v), rows=rows)
 
     def _nvfp4_cache(self, pages: int) -> Cache:
         size = self.spec.head_size

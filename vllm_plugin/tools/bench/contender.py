@@ -74,6 +74,7 @@ class Quire(Contender):
             self.case.q,
             cache.k,
             cache.v,
+            q_v=self.case.q_v,
             block_table=self.case.block_table,
             out=self.out,
             sinks=self.case.sinks,

@@ -2,10 +2,13 @@
 
 QUIRE, FA3, FA4, CASCADE = "Quire", "FA3", "FA4", "Cascade"
 FLASHINFER, XQA, TRITON = "FlashInfer", "XQA", "Triton"
-PEERS = (FA3, FA4, CASCADE, FLASHINFER, XQA, TRITON)
-BEST_FA = "Best FA"  # On each row, the faster of FA3 and FA4, or the one that ran.
+FLASHMLA = "FlashMLA"
+PEERS = (FA3, FA4, CASCADE, FLASHINFER, XQA, TRITON, FLASHMLA)
+BEST_FA, BEST_MLA = "Best FA", "Best MLA"
+BEST_OF = {BEST_FA: (FA3, FA4), BEST_MLA: (FA3, FLASHMLA)}  # On each row, the faster that ran.
 
 HEAD512 = "head512"
+MLA, MLA_SHARED, SPARSE = LATENT_GROUPS = ("mla", "mla-shared", "sparse")
 GROUPS = (
     "shared",
     "short",
@@ -18,5 +21,6 @@ GROUPS = (
     "fp8",
     "nvfp4",
     "anchored",
+    *LATENT_GROUPS,
 )
 OVERHEADS = "overheads"  # The group of what a step pays beside attention.

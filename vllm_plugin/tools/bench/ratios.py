@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from .names import BEST_FA, FA3, FA4, PEERS, QUIRE
+from .names import BEST_FA, BEST_MLA, BEST_OF, LATENT_GROUPS, PEERS, QUIRE
 from .results import Group, Outcome, Row, good_times
 
 
@@ -21,8 +21,13 @@ def row(group: str, name: str, layers: int, floor_us: float, outcomes: dict[str,
     )
 
 
+def best(group: str) -> str:
+    """The peers that a group is held against, as a key of BEST_OF."""
+    return BEST_MLA if group in LATENT_GROUPS else BEST_FA
+
+
 def ratio(row: Row, peer: str) -> float | None:
-    names = (FA3, FA4) if peer == BEST_FA else (peer,)
+    names = BEST_OF.get(peer, (peer,))
     return min((row["ratios"][name] for name in names if name in row["ratios"]), default=None)
 
 
@@ -44,7 +49,7 @@ def groups(rows: Sequence[Row]) -> list[Group]:
         Group(
             name=name,
             rows=len(members),
-            means={peer: value for peer in (BEST_FA, *PEERS) if (value := mean(members, peer))},
+            means={peer: value for peer in (best(name), *PEERS) if (value := mean(members, peer))},
         )
         for name, members in by_group(rows).items()
     ]

@@ -52,7 +52,11 @@ def _attend(case: Case, request: int, picked: Tensor) -> Tensor:
     queries, keys = case.requests[request]
     first = case.workload.first_key(keys - queries)
     k, v = case.caches[-1].read(*case.slots(request, first, keys))
-    q = case.q[case.starts[request] + picked].double() * spec.head_size**-0.5
+    rows = case.starts[request] + picked
+    q = case.q[rows]
+    if case.q_v is not None:
+        q, k = torch.cat((q, case.q_v[rows]), -1), torch.cat((k, v), -1)
+    q = q.double() * spec.depth**-0.5
     behind = (keys - queries + picked)[:, None] - torch.arange(first, keys, device=case.place)
     hidden = (behind < 0) | (behind > spec.reach[0])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .names import BEST_FA, FA4, PEERS, QUIRE
+from .names import BEST_OF, PEERS, QUIRE
 from .output import describe, table
 from .results import Outcome, Results, Row, good_times, method
 
@@ -38,9 +38,10 @@ def _attention(results: Results) -> Iterator[str]:
     yield table(header, [list(_row(row, peers)) for row in rows], labels=2)
 
     note = "Geometric means, against the peers that ran every row."
-    if FA4 in peers:
-        peers = [BEST_FA, *peers]
-        note += f"\n{BEST_FA} is the faster of FA3 and FA4 on each row, or the one that ran."
+    pairs = {name: pair for name, pair in BEST_OF.items() if pair[1] in peers}
+    for name, pair in pairs.items():
+        note += f"\n{name} is the faster of {' and '.join(pair)} on each row, or the one that ran."
+    peers = [*pairs, *peers]
     yield note
     lines = [
         [group["name"], str(group["rows"]), *(_ratio(group["means"].get(peer)) for peer in peers)]

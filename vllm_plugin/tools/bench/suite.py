@@ -19,6 +19,7 @@ from .measure import measure
 from .names import FA4
 from .overheads import Overhead
 from .peers_flashinfer import FlashInfer, Xqa
+from .peers_latent import FlashAttention3Latent, FlashMla
 from .peers_vllm import Cascade, FlashAttention3, FlashAttention4, Triton
 from .results import SPACED, OverheadRow, Results
 from .workloads import Workload
@@ -31,6 +32,7 @@ _PEERS: tuple[type[Contender], ...] = (
     Xqa,
     Triton,
 )
+_LATENT_PEERS: tuple[type[Contender], ...] = (FlashAttention3Latent, FlashMla)
 
 
 def choose(
@@ -42,7 +44,7 @@ def choose(
     pool = [*calls, *(extra.workload for extra in extras)]
     for group in args.group or ():
         if not any(each.group == group for each in pool):
-            raise ValueError(f"the group {group} has standard shapes only: leave MODEL out")
+            raise ValueError(f"the group {group} has no workload for this MODEL: leave MODEL out")
     pool = [each for each in pool if not args.group or each.group in args.group]
     for text in args.name or ():
         if not any(text.lower() in each.name for each in pool):
@@ -53,13 +55,13 @@ def choose(
     return [call for call in calls if call in pool], [x for x in extras if x.workload in pool]
 
 
-def _peers(args: argparse.Namespace, group: str) -> list[type[Contender]]:
+def _peers(args: argparse.Namespace, call: Workload) -> list[type[Contender]]:
     def wanted(name: str) -> bool:
         if name == FA4 and args.fa4_group:
-            return group in args.fa4_group
+            return call.group in args.fa4_group
         return args.peers is None or name.lower() in args.peers
 
-    return [peer for peer in _PEERS if wanted(peer.name)]
+    return [peer for peer in (_LATENT_PEERS if call.spec.latent else _PEERS) if wanted(peer.name)]
 
 
 def find_gpu() -> tuple[torch.device, str]:
@@ -109,7 +111,7 @@ def run(
     with output.saving(args.output, results), redirect_stdout(sys.stderr):
         for call in calls:
             case = begin(call)
-            outcomes = measure(case, [Quire, *_peers(args, call.group)], args.rounds)
+            outcomes = measure(case, [Quire, *_peers(args, call)], args.rounds)
             floor = ceilings.floor_us(call.moved_bytes, call.flops)
             results["rows"].append(
                 ratios.row(call.group, call.name, len(case.caches), floor, outcomes)

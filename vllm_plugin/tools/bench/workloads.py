@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...core.formats import ANCHORED, NVFP4
-from ...core.spec import AttentionSpec, dtype_of
+from ...core.formats import ANCHORED, DS_MLA, NVFP4
+from ...core.spec import LATENT_SIZES, AttentionSpec, dtype_of
 from .lengths import K, chat_lengths
-from .names import HEAD512
+from .names import HEAD512, MLA, MLA_SHARED, SPARSE
+
+TOP_K = 2 * K  # The keys that a query of DeepSeek V3.2 or GLM-5 picks.
 
 Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each, with decodes first as in vLLM.
 Prefixes = tuple[tuple[int, int], ...]  # (tokens, distinct copies) of each, outermost first.
@@ -19,7 +21,8 @@ class Workload:
     """One causal call over a paged cache.
 
     Request i of n begins with copy `i * copies // n` of each prefix, and counts it among its keys.
-    Prefixes are whole pages, and need a layer with no window.
+    Prefixes are whole pages, and need a layer with no window. In a sparse layer each query picks
+    `top_k` of its request's keys at random, and none that another query picks.
     """
 
     group: str
@@ -27,6 +30,7 @@ class Workload:
     spec: AttentionSpec
     requests: Requests
     prefixes: Prefixes = ()
+    top_k: int = TOP_K
 
     def first_key(self, position: int) -> int:
         """The earliest key that a query at `position` sees."""
@@ -47,6 +51,8 @@ class Workload:
         spec = self.spec
         seen = sum(keys - self.first_key(keys - queries) for queries, keys in self.requests)
         seen -= sum(tokens * (len(self.requests) - copies) for tokens, copies in self.prefixes)
+        if spec.sparse:
+            seen = self.tokens * self.top_k
         size = spec.format.token_bytes(spec.head_size, spec.head_size_v, spec.block_size or 1)
         return seen * spec.num_kv_heads * size
 
@@ -54,7 +60,7 @@ class Workload:
     def moved_bytes(self) -> int:
         """The cache and the queries read once, and the output written once."""
         spec = self.spec
-        per_token = spec.num_heads * (spec.head_size + spec.head_size_v) * spec.dtype.itemsize
+        per_token = spec.num_heads * (spec.depth + spec.head_size_v) * spec.dtype.itemsize
         return self.cache_bytes + self.tokens * per_token
 
     @property
@@ -67,7 +73,9 @@ class Workload:
             return widest * (widest + 1) // 2 + (position - widest) * widest
 
         pairs = sum(pairs_before(n) - pairs_before(n - queries) for queries, n in self.requests)
-        return 2 * pairs * spec.num_heads * (spec.head_size + spec.head_size_v)
+        if spec.sparse:
+            pairs = self.tokens * self.top_k
+        return 2 * pairs * spec.num_heads * (spec.depth + spec.head_size_v)
 
 
 def layer(heads: int, kv_heads: int, size: int, sinks: bool = False) -> AttentionSpec:
@@ -81,6 +89,11 @@ def layer(heads: int, kv_heads: int, size: int, sinks: bool = False) -> Attentio
         block_size=64,
         sinks=sinks,
     )
+
+
+def latent(heads: int, sparse: bool = False) -> AttentionSpec:
+    size, size_v = LATENT_SIZES
+    return replace(layer(heads, 1, size), head_size_v=size_v, latent=True, sparse=sparse)
 
 
 def windowed(spec: AttentionSpec, keys: int) -> AttentionSpec:
@@ -99,6 +112,10 @@ def anchored(spec: AttentionSpec) -> AttentionSpec:
     return replace(spec, kv_dtype=dtype_of(ANCHORED))
 
 
+def ds_mla(spec: AttentionSpec) -> AttentionSpec:
+    return replace(spec, kv_dtype=dtype_of(DS_MLA))
+
+
 def decodes(count: int, keys: int, queries: int = 1) -> Requests:
     return count * ((queries, keys),)
 
@@ -114,6 +131,8 @@ _QWEN_35 = layer(16, 2, 256)
 _GPT_OSS = layer(64, 8, 64, sinks=True)
 _GEMMA = windowed(layer(16, 8, 256), K)
 _GEMMA_4 = layer(32, 4, 512)
+_DEEPSEEK = latent(16)  # V3, on one of eight GPUs. There Kimi K2 and GLM-5 have 8 heads.
+_DEEPSEEK_32 = latent(16, sparse=True)
 _CHAT = tuple((1, keys) for keys in chat_lengths(128))
 
 _SHARED: dict[str, tuple[AttentionSpec, Requests, Prefixes]] = {
@@ -222,6 +241,27 @@ STANDARD = [Workload("shared", name, *call) for name, call in _SHARED.items()] +
     for group, calls in _UNSHARED.items()
     for name, call in calls.items()
 ]
+STANDARD += [
+    Workload(MLA, "h16 1x8k", _DEEPSEEK, decodes(1, 8 * K)),
+    Workload(MLA, "h16 1x128k", _DEEPSEEK, decodes(1, 128 * K)),
+    Workload(MLA, "h16 16x4k", _DEEPSEEK, decodes(16, 4 * K)),
+    Workload(MLA, "h16 64x8k", _DEEPSEEK, decodes(64, 8 * K)),
+    Workload(MLA, "h16 chat128", _DEEPSEEK, _CHAT),
+    Workload(MLA, "h8 32x16k", latent(8), decodes(32, 16 * K)),
+    Workload(MLA, "h20 32x4k", latent(20), decodes(32, 4 * K)),
+    Workload(MLA, "h16 32x8k q2", _DEEPSEEK, decodes(32, 8 * K, 2)),
+    Workload(MLA, "h16 32x8k q4", _DEEPSEEK, decodes(32, 8 * K, 4)),
+    Workload(MLA, "h128 64x4k", latent(128), decodes(64, 4 * K)),
+    Workload(MLA, "h16 64x8k fp8", fp8(_DEEPSEEK), decodes(64, 8 * K)),
+    Workload(MLA, "h16 8x4k fp8", fp8(_DEEPSEEK), decodes(8, 4 * K)),
+    Workload(MLA_SHARED, "h16 64x(16k+512)", _DEEPSEEK, decodes(64, 16 * K + 512), ((16 * K, 1),)),
+    Workload(SPARSE, "h16 4x32k", _DEEPSEEK_32, decodes(4, 32 * K)),
+    Workload(SPARSE, "h16 64x32k", _DEEPSEEK_32, decodes(64, 32 * K)),
+    Workload(SPARSE, "h8 32x32k q2", latent(8, sparse=True), decodes(32, 32 * K, 2)),
+    Workload(SPARSE, "h16 4x32k fp8", ds_mla(_DEEPSEEK_32), decodes(4, 32 * K)),
+    Workload(SPARSE, "h16 64x32k fp8", ds_mla(_DEEPSEEK_32), decodes(64, 32 * K)),
+    Workload(SPARSE, "h64 64x32k fp8", ds_mla(latent(64, sparse=True)), decodes(64, 32 * K)),
+]
 
 _MODEL_BATCHES = (
     ("short", "1x1k", decodes(1, K)),
@@ -234,6 +274,12 @@ _MODEL_BATCHES = (
     ("prefill", "8x1k", prompts(8, K)),
     ("mixed", "128x2k+512", decodes(128, 2 * K) + prompts(1, 512)),
 )
+_LATENT_BATCHES = {
+    "1x8k": decodes(1, 8 * K),
+    "16x4k": decodes(16, 4 * K),
+    "64x8k": decodes(64, 8 * K),
+    "32x8k q2": decodes(32, 8 * K, 2),
+}
 
 
 def for_layers(layers: Sequence[AttentionSpec]) -> list[Workload]:
@@ -247,4 +293,10 @@ def for_layers(layers: Sequence[AttentionSpec]) -> list[Workload]:
         Workload(group, f"{label(spec)} {name}", spec, requests)
         for group, name, requests in _MODEL_BATCHES
         for spec in layers
+        if not spec.latent
+    ] + [
+        Workload(SPARSE if spec.sparse else MLA, f"h{spec.num_heads} {name}", spec, requests)
+        for name, requests in _LATENT_BATCHES.items()
+        for spec in layers
+        if spec.latent
     ]
