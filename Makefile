@@ -5,17 +5,20 @@ HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_avail
 BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
 TEST_CONFIGS := build/test-prefill.conf build/test-decode.conf build/test-latent.conf
 CXX_SOURCES = $(shell find csrc tests/simulator -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
+WHEEL_ARCHS ?= 8.0 9.0 12.0
+WHEEL := $(CURDIR)/build/wheel
 
 # vLLM and FlashInfer look for ninja on PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test lint format kernels
+.PHONY: help demo test lint format kernels wheel
 help:
 	@echo "make demo     set up .venv and generate text through vLLM; with a GPU, build the kernels first"
 	@echo "make test     set up .venv and run the tests (PYTEST_ARGS is passed on)"
 	@echo "make lint     check style, types and the direction of imports"
 	@echo "make format   format Python and C++"
 	@echo "make kernels  build the kernels in place; see docs/kernel-configs.md"
+	@echo "make wheel    build a manylinux wheel with the kernels, in dist/; see docs/install.md"
 
 demo: .venv/demo.stamp
 	@if $(HAS_GPU); then $(BUILD); fi
@@ -54,12 +57,26 @@ format: .venv/dev.stamp
 kernels: .venv/demo.stamp
 	$(BUILD)
 
+# In an environment of its own, which has NVIDIA's compiler and needs neither torch nor vLLM.
+wheel: | $(BIN)/uv
+	rm -rf "$(WHEEL)" build/lib.* build/bdist.*
+	$(BIN)/uv venv --quiet --python $(PYTHON) "$(WHEEL)/env"
+	$(BIN)/uv pip install --python "$(WHEEL)/env" --requirement requirements/wheel.txt
+	CUDA_HOME="$$(echo "$(WHEEL)"/env/lib/python*/site-packages/nvidia/cu13)" \
+	  TORCH_CUDA_ARCH_LIST="$(WHEEL_ARCHS)" QUIRE_STRICT_CONFIG=1 \
+	  $(BIN)/uv build --wheel --no-build-isolation --python "$(WHEEL)/env" --out-dir "$(WHEEL)/plain"
+	PATH="$(WHEEL)/env/bin:$$PATH" auditwheel repair --wheel-dir "$(WHEEL)/tagged" "$(WHEEL)"/plain/*.whl
+	$(BIN)/uv pip install --python "$(WHEEL)/env" --no-deps "$(WHEEL)"/tagged/*.whl
+	"$(WHEEL)/env/bin/python" -I -c 'from vllm_plugin import _C; print(len(_C.kernels()), "kernels")'
+	mkdir -p dist
+	cp "$(WHEEL)"/tagged/*.whl dist/
+
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint requirements/constraints.txt uv
 
 # The editable install declares the entry points. Kernels are a step of their own, which shows progress.
-.venv/%.stamp: $(wildcard requirements/*.txt) pyproject.toml setup.py | $(BIN)/uv
+.venv/%.stamp: requirements/constraints.txt requirements/demo.txt requirements/dev.txt pyproject.toml setup.py | $(BIN)/uv
 	$(INSTALL) --requirement requirements/$*.txt
 	QUIRE_NO_KERNELS=1 $(INSTALL) --no-deps --no-build-isolation --editable .
 	touch $@
