@@ -109,18 +109,18 @@ def serve(model, *rounds, **options):
     """Each round is prompts and their sampling settings. Its entry has a result for each sample."""
     from vllm import SamplingParams
 
-    from vllm_plugin.engine.metadata import QuireMetadataBuilder
-
     run = Run()
     with engine(model, run, **options) as llm:
-        build = QuireMetadataBuilder.build
+        builder = type(builders(llm)[0])
+        build = builder.build
 
         def record_plans(*args, **kwargs):
             metadata = build(*args, **kwargs)
-            run.plans[-1].update(map(str, metadata.plans.values()))
+            plans = metadata.plans.values() if hasattr(metadata, "plans") else [metadata.plan]
+            run.plans[-1].update(map(str, plans))
             return metadata
 
-        with mock.patch.object(QuireMetadataBuilder, "build", record_plans):
+        with mock.patch.object(builder, "build", record_plans):
             for prompts, settings in rounds:
                 run.plans.append(set())
                 inputs = [{"prompt_token_ids": prompt} for prompt in prompts]

@@ -75,12 +75,41 @@ ENCODERS = {
     ),
 }
 
+# With no experts, which need ops that vLLM lacks on a CPU.
+MLA = dict(num_key_value_heads=4, q_lora_rank=128, first_k_dense_replace=3)
+# vLLM's own GPU kernels for these models, the indexer's among them, are built for real sizes.
+WIDE = MLA | dict(
+    hidden_size=2048,
+    intermediate_size=512,
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    q_lora_rank=2048,
+    max_position_embeddings=4096,
+    initializer_range=0.03,
+)
+ONE_SHARED = dict(num_hidden_layers=3, index_topk_pattern="FFS")  # The last has no indexer.
+LATENT = {
+    "deepseek": like(hf.DeepseekV3Config, ["head_dim"], **MLA),
+    "glm-sparse": like(
+        hf.GlmMoeDsaConfig,
+        ["head_dim"],
+        **MLA | ONE_SHARED,
+        qk_nope_head_dim=128,
+        v_head_dim=128,
+        index_topk=48,
+        index_n_heads=2,
+    ),
+    "deepseek-wide": like(hf.DeepseekV3Config, ["head_dim"], **WIDE),
+    "glm-sparse-wide": like(hf.GlmMoeDsaConfig, ["head_dim"], **WIDE | ONE_SHARED),
+}
+
 
 def make(style, folder):
     """Save the model in `folder`, and return it as transformers runs it."""
     torch.manual_seed(0)
     auto = hf.AutoModel if style in ENCODERS else hf.AutoModelForCausalLM
-    model = auto.from_config((DECODERS | ENCODERS)[style](), attn_implementation="eager").eval()
+    config = (DECODERS | ENCODERS | LATENT)[style]()
+    model = auto.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data.normal_(mean=2.0)
@@ -117,6 +146,26 @@ def with_cache(folder, cache, scales, block_size=16):
 
     hf.AttentionInterface.register("rounded", attention)
     return hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="rounded")
+
+
+def with_latent_cache(folder, scale):
+    """The saved DeepSeek, attending to rows as an FP8 cache returns them."""
+
+    def stored(x):
+        return (x / scale).to(torch.float8_e4m3fn).float() * scale
+
+    def attention(module, q, k, v, *args, scaling, **kwargs):
+        k = torch.cat([k[..., :-64], stored(k[..., -64:])], -1)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=scaling
+        )
+        return out.transpose(1, 2), None
+
+    hf.AttentionInterface.register("latent-rounded", attention)
+    model = hf.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="latent-rounded")
+    for layer in model.model.layers:
+        layer.self_attn.kv_a_layernorm.register_forward_hook(lambda _, __, x: stored(x))
+    return model
 
 
 def hearing(name):

@@ -262,7 +262,6 @@ def refusals(**needs):
 @pytest.mark.parametrize(
     ("need", "name"),
     [
-        ("use_mla", "MLA"),
         ("use_dcp", "DCP"),
         ("use_pcp", "PCP"),
         ("use_sparse", "sparse"),

@@ -73,7 +73,7 @@ def replay(folder, mode, captured, replays, ragged_bound=1, in_place=False):
     from vllm.config import CUDAGraphMode
 
     from tests import simulator
-    from vllm_plugin.engine.impl import quire_layers
+    from vllm_plugin.engine.layers import quire_layers
 
     options = dict(dtype="bfloat16", block_size=PAGE, variables={"QUIRE_NO_FALLBACK": "1"})
     with simulator.installed("hopper"), jobs.engine(folder, jobs.Run(), **options) as llm:
@@ -118,7 +118,7 @@ def test_a_captured_step_follows_later_plans(on_cpu, saved, mode, captured, repl
 
 def steps_in_turn(folder):
     from tests import simulator
-    from vllm_plugin.engine.impl import quire_layers
+    from vllm_plugin.engine.layers import quire_layers
 
     options = dict(dtype="bfloat16", block_size=PAGE, variables={"QUIRE_NO_FALLBACK": "1"})
     with simulator.installed("hopper"), jobs.engine(folder, jobs.Run(), **options) as llm:

@@ -22,7 +22,7 @@ _ANCHORED_BLOCK_SIZE = 64
 
 
 class QuireBackend(AttentionBackend):
-    """vLLM refuses by name what is not declared here: MLA, sparse attention, context
+    """For all but latent layers. vLLM refuses by name what is not declared here: context
     parallelism, R-SWA and bidirectional multimodal prefixes."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(QUERY_DTYPES)

@@ -16,13 +16,18 @@ from ..core.errors import FallbackError
 from ..core.spec import FP8_DTYPES
 from ..runtime.device import Device
 from . import NAME, VARIABLE, logger
-from .impl import quire_layers
+from .layers import quire_layers
 
 
 def attention_layers(config: VllmConfig) -> dict[str, Any]:
-    """This worker's, a drafter's included. vLLM also lists state-space layers among them."""
+    """This worker's, a drafter's included. vLLM's list also has state-space layers, and the caches
+    of the indexers that choose a sparse layer's keys."""
     layers: dict[str, Any] = get_layers_from_vllm_config(config, AttentionLayerBase)
-    return {name: layer for name, layer in layers.items() if not layer.get_attn_backend().is_ssm()}
+    return {name: layer for name, layer in layers.items() if _attends(layer.get_attn_backend())}
+
+
+def _attends(backend: Any) -> bool:
+    return not (backend.is_ssm() or backend.get_name().endswith("_INDEXER"))
 
 
 def _of_all_stages(items: list[str]) -> list[str]:

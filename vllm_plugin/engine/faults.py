@@ -6,6 +6,7 @@ a slot's fault names no request, and the prefix cache already lists the pages of
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from vllm.v1.outputs import AsyncModelRunnerOutput
@@ -13,6 +14,9 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from ..core.errors import IndexFault
 from ..runtime.device import Device
 from . import logger
+
+# Of indices that vLLM's own kernels read. Each has a `raise_fault`, as a device does.
+GUARDS: WeakSet[Any] = WeakSet()
 
 
 class FaultWatch:
@@ -33,6 +37,8 @@ class FaultWatch:
     def take(self) -> IndexFault | None:
         try:
             Device.raise_fault(self.device)
+            for guard in list(GUARDS):
+                guard.raise_fault()
         except IndexFault as fault:
             return fault
         return None

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig, get_current_vllm_config, get_layers_from_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.config.cache import CacheDType
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
@@ -15,7 +15,7 @@ from ..api.attention import Plan, run_attention, workspace_bytes
 from ..api.cache import anchored_views, nvfp4_views, write_kv_cache
 from ..core.formats import ANCHORED, NVFP4
 from ..core.spec import AttentionSpec, dtype_of, format_of
-from ..runtime.device import Device
+from .layers import Served, quire_layers
 
 CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
     "bfloat16": torch.bfloat16,
@@ -38,7 +38,7 @@ class QuireMetadata(AttentionMetadata):
     slot_mapping: Tensor  # vLLM's cross attention puts the encoder's slots here.
 
 
-class QuireImpl(AttentionImpl[QuireMetadata]):
+class QuireImpl(Served, AttentionImpl[QuireMetadata]):
     def __init__(
         self,
         num_heads: int,
@@ -77,14 +77,10 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
         # vLLM resets the attribute of this name when it frees a cache.
         self._kv_view_cache: tuple[Tensor, _Views] | None = None
 
-        self.page_limit: Tensor | None = None  # Set by the worker, for an extensible cache.
         self.spec(head_size, 16, causal=True)  # Refuses a bad shape before weights are read.
 
         # Set by the metadata builder, once vLLM has settled the layer's group and block size.
         self.kind = ""  # Text, because a spec would be hashed and compared anew in every call.
-        self.specs: list[AttentionSpec] = []
-        self.device: Device | None = None
-        self.reserved: Tensor | None = None
 
     def spec(self, head_size_v: int, block_size: int, causal: bool) -> AttentionSpec:
         # vLLM's window counts the query's own key, and looks both ways without a causal mask.
@@ -191,15 +187,8 @@ class QuireImpl(AttentionImpl[QuireMetadata]):
         """
         if self.specs or self.reserved is not None:
             return
-        sorts = Counter(
-            (each.attn_type, each.sliding_window) for each in quire_layers(self.config).values()
-        )
+        layers = quire_layers(self.config, sort=QuireImpl).values()
+        sorts = Counter((each.attn_type, each.sliding_window) for each in layers)
         size = self.workspace_size(layer.head_size_v, self.config.cache_config.block_size, device)
         size *= max(1, self.config.parallel_config.num_ubatches)
         self.reserved = torch.empty(size // min(sorts.values()), dtype=torch.uint8, device=device)
-
-
-def quire_layers(config: VllmConfig, names: list[str] | None = None) -> dict[str, Any]:
-    """The attention layers of this worker that Quire serves."""
-    layers = get_layers_from_vllm_config(config, Attention, names)
-    return {name: layer for name, layer in layers.items() if isinstance(layer.impl, QuireImpl)}

@@ -22,7 +22,8 @@ from ..api.attention import Plan, plan_attention, renew
 from ..core.spec import AttentionSpec
 from ..runtime.device import device_at
 from . import coverage
-from .impl import QuireImpl, QuireMetadata, quire_layers
+from .impl import QuireImpl, QuireMetadata
+from .layers import quire_layers
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.max_requests = vllm_config.scheduler_config.max_num_seqs
-        speculation = vllm_config.speculative_config
-        adaptive = speculation is not None and speculation.enable_adaptive_verification
-        # A microbatch may hold nothing but padding, and still replays its graph.
-        ragged = adaptive or vllm_config.parallel_config.use_ubatching
-        self.ragged_decode_bound = max_decode_query_len(vllm_config) if ragged else 1
+        self.ragged_decode_bound = ragged_decode_bound(vllm_config)
 
         target = device_at(torch.empty(0, device=device).device)
         self.kinds: dict[str, _Kind] = {}
@@ -64,7 +61,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
                 for causal in (True, False)
             }
             impl.kind = repr(specs[True])
-            impl.specs = [specs[causal] for causal in _masks(layer)]
+            impl.specs = tuple(specs[causal] for causal in _masks(layer))
             impl.device, impl.reserved = target, None
             if impl.kind not in self.kinds:
                 size = impl.workspace_size(layer.head_size_v, kv_cache_spec.block_size, device)
@@ -140,6 +137,14 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
             workspace=kind.workspace if fits else None,
             page_limit=kind.impl.page_limit,
         )
+
+
+def ragged_decode_bound(config: VllmConfig) -> int:
+    """The longest query of a decode graph that also replays shorter ones, or 1 if none does."""
+    speculation = config.speculative_config
+    adaptive = speculation is not None and speculation.enable_adaptive_verification
+    # A microbatch may hold nothing but padding, and still replays its graph.
+    return max_decode_query_len(config) if adaptive or config.parallel_config.use_ubatching else 1
 
 
 def _masks(layer: Any) -> tuple[bool, ...]:

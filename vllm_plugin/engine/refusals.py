@@ -5,7 +5,7 @@ from vllm.platforms import current_platform
 
 from ..core.formats import NVFP4
 from .coverage import attention_layers
-from .impl import quire_layers
+from .layers import quire_layers
 
 
 def check_scales(config: VllmConfig) -> None:
@@ -18,6 +18,11 @@ def check_scales(config: VllmConfig) -> None:
                     "be positive and finite: repair the checkpoint, or use --kv-cache-dtype "
                     f"{str(layer.impl.dtype).removeprefix('torch.')}"
                 )
+
+
+def check_indexer_can_run(config: VllmConfig) -> None:
+    if current_platform.is_cpu() and hasattr(config.model_config.hf_text_config, "index_topk"):
+        raise ValueError("a sparse model needs a GPU, for vLLM's indexer that chooses its keys")
 
 
 def check_nvfp4_is_private(config: VllmConfig) -> None:

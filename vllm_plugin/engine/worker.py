@@ -10,7 +10,7 @@ from vllm.distributed import get_pp_group
 from ..runtime.device import device_at
 from . import coverage, logger, refusals
 from .faults import FaultWatch
-from .impl import quire_layers
+from .layers import quire_layers
 from .page_limits import follow_commits
 
 # If vLLM dropped one of these, no import would fail: Quire's part would just never be called.
@@ -50,6 +50,7 @@ class QuireWorker(Worker):
     _stage_done: torch.Event | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        refusals.check_indexer_can_run(self.vllm_config)
         super().load_model(*args, **kwargs)
         coverage.require_a_layer(self.vllm_config)
         coverage.check_fp8_is_private(self.vllm_config)

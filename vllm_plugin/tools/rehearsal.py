@@ -30,7 +30,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 from ..engine import coverage, refusals, selected
 from ..engine.cpu.platform import QuireCpuPlatform
-from ..engine.impl import quire_layers
+from ..engine.layers import quire_layers
 from ..engine.metadata import QuireMetadataBuilder
 from ..engine.platforms import honour_the_choice
 from . import hollow
@@ -95,7 +95,9 @@ def _start(config: VllmConfig) -> Verdict:
     unpaged = KVCacheSpec(block_size=config.cache_config.block_size)
     for name, layer in ours.items():
         spec = pages.get(layer.kv_sharing_target_layer_name or name, unpaged)
-        QuireMetadataBuilder(spec, [name], config, _CPU)  # It settles the layer's specs.
+        backend = layer.get_attn_backend()
+        builder = backend.get_builder_cls() if backend.is_mla() else QuireMetadataBuilder
+        builder(spec, [name], config, _CPU)  # It settles the layer's specs.
     specs = dict.fromkeys(spec for layer in ours.values() for spec in layer.impl.specs)
     return Verdict(list(specs), len(ours), len(coverage.attention_layers(config)))
 

@@ -35,6 +35,12 @@ class QuireCpuPlatform(CpuPlatform):
         return validated_path(selected_backend, attn_selector_config)
 
     @classmethod
+    def get_mla_prefill_backend_cls(cls, mla_selector_config: Any) -> Any:
+        from ..latent.prefill import QuirePrefill
+
+        return QuirePrefill
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 

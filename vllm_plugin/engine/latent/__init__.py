@@ -1,0 +1,1 @@
+"""Latent attention (MLA), dense and sparse, on vLLM's common classes for it."""

@@ -1,0 +1,98 @@
+"""What the dense and sparse builders do alike: plan in memory that CUDA graphs can rely on."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import KVCacheSpec
+
+from ...api.attention import Plan, plan_attention, renew
+from ...runtime.device import device_at
+from .. import coverage
+from ..layers import quire_layers
+from ..metadata import ragged_decode_bound
+from .context import ContextGuard
+from .impl import LatentImpl
+from .prefill import QuirePrefill
+
+if TYPE_CHECKING:
+    Common = AttentionMetadataBuilder[Any]
+else:
+    Common = object
+
+# Queries up to this long attend to the latent rows as they are. For one key and head, that takes
+# 1,088 products a query, against 320 after the 131,072 that expand the row. The two meet at 170
+# queries, and near 40 if the latent kernel's narrow tiles reach a third of prefill's rate.
+LATENT_QUERIES = 32
+
+
+class LatentBuilder(Common):
+    """It goes before vLLM's dense or sparse builder among the bases."""
+
+    supports_draft_decode_metadata_update = True
+    _prefill_backend: Any
+
+    def __init__(
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._init_reorder_batch_threshold(LATENT_QUERIES, supports_spec_as_decode=True)
+        layers = list(quire_layers(vllm_config, layer_names).values())
+        self.impl: LatentImpl = layers[0].impl  # vLLM groups layers of one shape.
+        block_size = kv_cache_spec.block_size
+        self.context = ContextGuard(layers[0], block_size, device)
+        self.specs = {causal: self.impl.spec(block_size, causal) for causal in (True, False)}
+        prompts = self._prefill_backend
+        for layer in layers:
+            both = getattr(layer, "non_causal_multi_token_decode", False)
+            layer.impl.specs = (
+                *(spec for causal, spec in self.specs.items() if causal or both),
+                *(prompts.specs if isinstance(prompts, QuirePrefill) else ()),
+            )
+            layer.impl.device = device_at(torch.empty(0, device=device).device)
+            layer.impl.reserved = None
+        size = self.impl.workspace_size(block_size, device)
+        self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        self._last: tuple[object, Plan] | None = None  # A plan, and what it was made from.
+
+    @classmethod
+    def get_cudagraph_support(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> AttentionCGSupport:
+        """vLLM cuts prompts into chunks on the host, where the fallback also reads lengths."""
+        gaps = coverage.gaps(vllm_config)
+        return AttentionCGSupport.NEVER if gaps else AttentionCGSupport.UNIFORM_BATCH
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> int | None:
+        return ragged_decode_bound(vllm_config)
+
+    def plan(
+        self, offsets: Tensor, lengths: Tensor, bound: int, table: Tensor | None, causal: bool
+    ) -> Plan:
+        # Most steps differ from the last only in what these tensors hold. The plan keeps the
+        # tensors alive, so their addresses identify them.
+        shared = None if table is None else (table.data_ptr(), table.shape)
+        inputs = offsets.data_ptr(), lengths.data_ptr(), len(lengths), shared, bound, causal
+        if self._last and self._last[0] == inputs:
+            renew(self._last[1])
+            return self._last[1]
+        plan = plan_attention(
+            self.specs[causal],
+            offsets,
+            bound,
+            seqused_k=lengths,
+            block_table=table,
+            workspace=self.workspace,
+            page_limit=self.impl.page_limit,
+        )
+        self._last = inputs, plan
+        return plan
