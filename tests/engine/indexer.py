@@ -1,4 +1,4 @@
-"""Stand-ins for the parts of a sparse model that vLLM has only for GPUs: the indexer, and the two
+"""Stand-ins for the parts of a sparse model that vLLM has only for GPUs: the indexer, and the
 Triton kernels that turn its choice into slots."""
 
 from contextlib import ExitStack, contextmanager
@@ -51,6 +51,13 @@ def _slots(requests, table, chosen, *, BLOCK_SIZE, BLOCK_STRIDE_ROWS=None, out=N
     return slots if out is None else out.copy_(slots), (chosen >= 0).sum(1)
 
 
+def _own_slots(requests, table, chosen, *, dcp_size, dcp_rank, **options):
+    run = options["cp_kv_cache_interleave_size"]
+    own = (chosen >= 0) & (chosen // run % dcp_size == dcp_rank)
+    local = chosen // (run * dcp_size) * run + chosen % run
+    return _slots(requests, table, local.where(own, -1), **options)
+
+
 @contextmanager
 def in_vllm():
     mla = "vllm.v1.attention.backends.mla"
@@ -63,6 +70,7 @@ def in_vllm():
         ),
         "vllm.v1.attention.ops.metadata.compute_token_to_req_indices": _requests,
         f"{mla}.sparse_utils.triton_convert_req_index_to_global_index": _slots,
+        f"{mla}.sparse_utils.triton_filter_and_convert_dcp_index": _own_slots,
         f"{mla}.index_group.triton_convert_req_index_to_global_index": _slots,
         f"{mla}.index_group.current_stream": mock.Mock(),
         f"{mla}.index_group.torch": mock.Mock(wraps=torch, int32=torch.int32, **unordered),

@@ -102,13 +102,15 @@ LATENT = {
     "deepseek-wide": like(hf.DeepseekV3Config, ["head_dim"], **WIDE),
     "glm-sparse-wide": like(hf.GlmMoeDsaConfig, ["head_dim"], **WIDE | ONE_SHARED),
 }
+# Ranks share out the context only if they would otherwise hold the same KV head.
+SHARDED = {"one-kv-head": like(hf.LlamaConfig, num_key_value_heads=1)}
 
 
 def make(style, folder):
     """Save the model in `folder`, and return it as transformers runs it."""
     torch.manual_seed(0)
     auto = hf.AutoModel if style in ENCODERS else hf.AutoModelForCausalLM
-    config = (DECODERS | ENCODERS | LATENT)[style]()
+    config = (DECODERS | ENCODERS | LATENT | SHARDED)[style]()
     model = auto.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):

@@ -128,32 +128,62 @@ def test_gpus_of_other_makers_get_the_fallback_even_with_kernels_built(monkeypat
     assert found.module is None and cause in found.gap
 
 
-def chosen_on_xpu(name, **needs):
+def chosen_on(kind, name, **needs):
     from vllm.platforms.interface import Platform, PlatformEnum
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
     from vllm_plugin.engine.platforms import honour_the_choice
 
-    class Xpu(Platform):  # vLLM's own imports only on such a machine.
-        _enum = PlatformEnum.XPU
+    class Gpu(Platform):  # vLLM's own imports only on such a machine.
+        _enum = PlatformEnum[kind]
 
         @classmethod
         def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
             return "its own"
 
     engine.register()
-    honour_the_choice(platform := Xpu())
+    honour_the_choice(platform := Gpu())
     layer = AttentionSelectorConfig(128, torch.float32, "auto", 64, **needs)
     backend = AttentionBackendEnum[name]
     return platform.get_attn_backend_cls(backend, attn_selector_config=layer, num_heads=None)
 
 
 def test_xpu_gives_quire_the_layers_that_select_it(on_cpu):
-    assert on_cpu(chosen_on_xpu, "QUIRE").endswith("QuireBackend")
-    assert on_cpu(chosen_on_xpu, "TRITON_ATTN") == "its own"
+    assert on_cpu(chosen_on, "XPU", "QUIRE").endswith("QuireBackend")
+    assert on_cpu(chosen_on, "XPU", "TRITON_ATTN") == "its own"
     with pytest.raises(ValueError, match="sparse"):
-        on_cpu(chosen_on_xpu, "QUIRE", use_sparse=True)
+        on_cpu(chosen_on, "XPU", "QUIRE", use_sparse=True)
+
+
+def test_a_gpu_gives_latent_layers_their_own_backends(on_cpu):
+    assert on_cpu(chosen_on, "CUDA", "QUIRE", use_mla=True).endswith("QuireDenseBackend")
+    sparse = on_cpu(chosen_on, "CUDA", "QUIRE", use_mla=True, use_sparse=True)
+    assert sparse.endswith("QuireSparseBackend")
+    assert on_cpu(chosen_on, "CUDA", "FLASHMLA", use_mla=True) == "its own"
+    with pytest.raises(ValueError, match="sliding window"):
+        on_cpu(chosen_on, "CUDA", "QUIRE", use_mla=True, has_sliding_window=True)
+
+
+def backend_for_prompts_on_a_gpu(folder, chosen):
+    from vllm import EngineArgs
+    from vllm.config.utils import hash_config
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.mla.prefill import get_mla_prefill_backend
+
+    from vllm_plugin.engine.latent.prefill import prefer_quire
+
+    args = EngineArgs(str(folder), attention_config={"mla_prefill_backend": chosen})
+    prefer_quire(config := args.create_engine_config())
+    hash_config(config.attention_config)  # It is part of the key of vLLM's compiled graphs.
+    with mock.patch.object(type(current_platform), "is_cpu", return_value=False):
+        return get_mla_prefill_backend(config).get_name()
+
+
+def test_latent_prompts_go_to_quire_unless_the_user_chose_otherwise(on_cpu, saved):
+    folder = saved("deepseek")[0]
+    names = [on_cpu(backend_for_prompts_on_a_gpu, folder, chosen) for chosen in (None, "CPU")]
+    assert names == ["QUIRE", "CPU_SDPA_MLA"]
 
 
 def fp8_pages_where_vllm_uses_fnuz(folder, connector):
@@ -262,7 +292,6 @@ def refusals(**needs):
 @pytest.mark.parametrize(
     ("need", "name"),
     [
-        ("use_dcp", "DCP"),
         ("use_pcp", "PCP"),
         ("use_sparse", "sparse"),
         ("use_rswa", "R-SWA"),

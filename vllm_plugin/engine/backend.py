@@ -22,8 +22,8 @@ _ANCHORED_BLOCK_SIZE = 64
 
 
 class QuireBackend(AttentionBackend):
-    """For all but latent layers. vLLM refuses by name what is not declared here: context
-    parallelism, R-SWA and bidirectional multimodal prefixes."""
+    """For all but latent layers. vLLM refuses by name what is not declared here: prefill
+    context parallelism, R-SWA and bidirectional multimodal prefixes."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(QUERY_DTYPES)
     supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = ["auto", *CACHE_DTYPES]

@@ -1,7 +1,8 @@
 """One attention layer: write its cache, and run the step's plan over it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,7 @@ from ..api.attention import Plan, run_attention, workspace_bytes
 from ..api.cache import anchored_views, nvfp4_views, write_kv_cache
 from ..core.formats import ANCHORED, NVFP4
 from ..core.spec import AttentionSpec, dtype_of, format_of
+from . import context_parallel
 from .layers import Served, quire_layers
 
 CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
@@ -32,13 +34,15 @@ _Views = tuple[Tensor, Tensor, tuple[Tensor, ...] | None]  # Keys, values and bl
 
 @dataclass
 class QuireMetadata(AttentionMetadata):
-    # By QuireImpl.kind, not by position: a drafter's layer is in the groups of two builders.
+    # By QuireImpl.kinds, not by position: a drafter's layer is in the groups of two builders.
     plans: dict[str, Plan]
     block_table: Tensor
     slot_mapping: Tensor  # vLLM's cross attention puts the encoder's slots here.
 
 
 class QuireImpl(Served, AttentionImpl[QuireMetadata]):
+    supports_dcp = can_return_lse_for_decode = True
+
     def __init__(
         self,
         num_heads: int,
@@ -77,15 +81,28 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         # vLLM resets the attribute of this name when it frees a cache.
         self._kv_view_cache: tuple[Tensor, _Views] | None = None
 
-        self.spec(head_size, 16, causal=True)  # Refuses a bad shape before weights are read.
+        self.sharded = self.paged and self.dcp_world_size > 1
+        spec, *_ = self.parts(head_size, 16, True)  # Refuses a bad shape before weights are read.
+        if self.sharded:
+            unsupported = {
+                "a sliding window": sliding_window,
+                "ALiBi": alibi_slopes,
+                "cross attention": attn_type != AttentionType.DECODER,
+                "layers that share a cache": kv_sharing_target_layer_name,
+                "several KV heads on a rank": self.num_kv_heads > 1,
+                "batch invariance": spec.batch_invariant,
+            }
+            context_parallel.refuse(unsupported)
 
         # Set by the metadata builder, once vLLM has settled the layer's group and block size.
-        self.kind = ""  # Text, because a spec would be hashed and compared anew in every call.
+        # One for each part. Text, because a spec would be hashed and compared in every call.
+        self.kinds: list[str] = []
 
-    def spec(self, head_size_v: int, block_size: int, causal: bool) -> AttentionSpec:
+    def parts(self, head_size_v: int, block_size: int, causal: bool) -> list[AttentionSpec]:
+        """The layer's spec or, if it is sharded, those of its context and of its new keys."""
         # vLLM's window counts the query's own key, and looks both ways without a causal mask.
         reach = -1 if self.window is None else self.window - 1
-        return AttentionSpec(
+        spec = AttentionSpec(
             num_heads=self.num_heads,
             num_kv_heads=self.num_kv_heads,
             head_size=self.head_size,
@@ -97,12 +114,20 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             window=(reach, -1 if causal else reach),
             sinks=self.sinks is not None,
         )
+        if not self.sharded:
+            return [spec]
+        heads = self.num_heads * self.dcp_world_size
+        return [
+            replace(spec, num_heads=heads, causal=False, sinks=False, lse=True),
+            replace(spec, kv_dtype=self.dtype, block_size=None, lse=True),
+        ]
 
-    def workspace_size(self, head_size_v: int, block_size: int, device: torch.device) -> int:
-        """For either mask: vLLM says only at each step whether it is causal."""
-        specs = (self.spec(head_size_v, block_size, causal) for causal in (True, False))
+    def workspace_sizes(self, head_size_v: int, block_size: int, device: torch.device) -> list[int]:
+        """Of each part, for either mask: vLLM says only at each step whether it is causal."""
+        masks = (self.parts(head_size_v, block_size, causal) for causal in (True, False))
         requests = self.config.scheduler_config.max_num_seqs
-        return max(workspace_bytes(spec, requests, device) for spec in specs)
+        parts = zip(*masks, strict=True)
+        return [max(workspace_bytes(spec, requests, device) for spec in part) for part in parts]
 
     def forward(
         self,
@@ -122,11 +147,14 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             self._reserve_workspace(layer, output.device)
             return output.zero_()
 
+        if self.sharded:
+            self._attend_sharded(layer, query, key, value, kv_cache, attn_metadata, output)
+            return output
         block_scales = None
         if self.paged:
             key, value, block_scales = self._views(layer, kv_cache)
         run_attention(
-            attn_metadata.plans[self.kind],
+            attn_metadata.plans[self.kinds[0]],
             query,
             key,
             value,
@@ -143,6 +171,35 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             block_scales=block_scales,
         )
         return output
+
+    def _attend_sharded(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        step: QuireMetadata,
+        output: Tensor,
+    ) -> None:
+        context, new = (step.plans[kind] for kind in self.kinds)
+        keys, values, block_scales = self._views(layer, kv_cache)
+        q_descale = None if query.dtype == self.dtype else layer._q_scale
+        run = partial(
+            run_attention, softmax_scale=self.scale, softcap=self.softcap, q_descale=q_descale
+        )
+        earlier = partial(
+            run,
+            context,
+            k=keys,
+            v=values,
+            block_table=step.block_table,
+            k_descale=layer._k_scale if self.quantised else None,
+            v_descale=layer._v_scale if self.quantised else None,
+            block_scales=block_scales,
+        )
+        latest = run(new, query, key, value, sinks=self.sinks)
+        context_parallel.join(self.config, query, earlier, latest, output)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -189,6 +246,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             return
         layers = quire_layers(self.config, sort=QuireImpl).values()
         sorts = Counter((each.attn_type, each.sliding_window) for each in layers)
-        size = self.workspace_size(layer.head_size_v, self.config.cache_config.block_size, device)
+        block_size = self.config.cache_config.block_size
+        size = sum(self.workspace_sizes(layer.head_size_v, block_size, device))
         size *= max(1, self.config.parallel_config.num_ubatches)
         self.reserved = torch.empty(size // min(sorts.values()), dtype=torch.uint8, device=device)

@@ -22,6 +22,7 @@ from ..api.attention import Plan, plan_attention, renew
 from ..core.spec import AttentionSpec
 from ..runtime.device import device_at
 from . import coverage
+from .context_parallel import ContextLengths, refuse
 from .impl import QuireImpl, QuireMetadata
 from .layers import quire_layers
 
@@ -52,21 +53,25 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
 
         target = device_at(torch.empty(0, device=device).device)
         self.kinds: dict[str, _Kind] = {}
+        self.context: ContextLengths | None = None
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
             if impl.format.scale_block:
                 _check_pages_are_runs(vllm_config)
-            specs = {
-                causal: impl.spec(layer.head_size_v, kv_cache_spec.block_size, causal)
-                for causal in (True, False)
-            }
-            impl.kind = repr(specs[True])
-            impl.specs = tuple(specs[causal] for causal in _masks(layer))
+            shape = layer.head_size_v, kv_cache_spec.block_size
+            parts = {causal: impl.parts(*shape, causal) for causal in (True, False)}
+            impl.kinds = [repr(spec) for spec in parts[True]]
+            impl.specs = tuple(spec for causal in _masks(layer) for spec in parts[causal])
             impl.device, impl.reserved = target, None
-            if impl.kind not in self.kinds:
-                size = impl.workspace_size(layer.head_size_v, kv_cache_spec.block_size, device)
-                workspace = torch.empty(size, dtype=torch.uint8, device=device)
-                self.kinds[impl.kind] = _Kind(specs[True], specs[False], workspace, impl)
+            for part, kind in enumerate(impl.kinds):
+                if kind not in self.kinds:
+                    size = impl.workspace_sizes(*shape, device)[part]
+                    workspace = torch.empty(size, dtype=torch.uint8, device=device)
+                    self.kinds[kind] = _Kind(parts[True][part], parts[False][part], workspace, impl)
+            if impl.sharded and self.context is None:
+                refuse({"a cache that every rank holds whole": not kv_cache_spec.dcp_sharded})
+                self.context = ContextLengths(vllm_config, device)
+                self.supports_draft_decode_metadata_update = False
         self.plans: dict[str, Plan] = {}  # The last step's, and what they were made from.
         self.inputs: tuple[object, ...] = ()
 
@@ -100,6 +105,8 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
             raise NotImplementedError("Quire does not support cascade attention")
         if not isinstance(step.causal, bool):
             raise NotImplementedError("Quire does not support a causal mask chosen by request")
+        if self.context:
+            self.context.update(step)
         bound = self._query_bound(step.max_query_len)
         # Most steps differ from the last only in what these tensors hold. The plans keep the
         # tensors alive, so their addresses identify them.
@@ -124,7 +131,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         paged = spec.block_size is not None
         # Some model states pass these padded, whatever num_reqs says.
         offsets = step.query_start_loc[: step.num_reqs + 1]
-        lengths = step.seq_lens[: step.num_reqs]
+        lengths = (self.context.lengths if self.context else step.seq_lens)[: step.num_reqs]
         # Only chunked local attention, which is never captured, has more requests than vLLM does.
         fits = step.num_reqs <= self.max_requests
         return plan_attention(

@@ -31,7 +31,6 @@ LATENT_QUERIES = 32
 class LatentBuilder(Common):
     """It goes before vLLM's dense or sparse builder among the bases."""
 
-    supports_draft_decode_metadata_update = True
     _prefill_backend: Any
 
     def __init__(
@@ -42,11 +41,18 @@ class LatentBuilder(Common):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._init_reorder_batch_threshold(LATENT_QUERIES, supports_spec_as_decode=True)
         layers = list(quire_layers(vllm_config, layer_names).values())
         self.impl: LatentImpl = layers[0].impl  # vLLM groups layers of one shape.
         block_size = kv_cache_spec.block_size
-        self.context = ContextGuard(layers[0], block_size, device)
+        ranks = self.impl.dcp_world_size
+        self.context = ContextGuard(layers[0], block_size * ranks, device)
+        self.supports_draft_decode_metadata_update = ranks == 1
+        # A list needs no causal edge, which cannot be drawn through one rank's share of the keys.
+        self._init_reorder_batch_threshold(
+            LATENT_QUERIES,
+            supports_spec_as_decode=True,
+            supports_dcp_with_varlen=self.impl.is_sparse,
+        )
         self.specs = {causal: self.impl.spec(block_size, causal) for causal in (True, False)}
         prompts = self._prefill_backend
         for layer in layers:

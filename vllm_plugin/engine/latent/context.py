@@ -13,8 +13,8 @@ from ..faults import GUARDS
 class ContextGuard:
     """As a kernel's guard does, it records the first fault without waiting for the device."""
 
-    def __init__(self, layer: Any, block_size: int, device: torch.device) -> None:
-        self.layer, self.block_size = layer, block_size
+    def __init__(self, layer: Any, column_keys: int, device: torch.device) -> None:
+        self.layer, self.column_keys = layer, column_keys
         # The request, column and id, and whether there is a fault.
         self.record = torch.zeros(4, dtype=torch.int64, device=device)
         self.seen = torch.zeros(4, dtype=torch.int64, device="cpu", pin_memory=PIN_MEMORY)
@@ -27,7 +27,7 @@ class ContextGuard:
         lengths: Tensor = prefill.chunked_context.context_lens
         table: Tensor = prefill.block_table[: len(lengths)]
         width, limit = table.shape[1], self.layer.impl.page_limit
-        starts = torch.arange(0, width * self.block_size, self.block_size, device=table.device)
+        starts = torch.arange(width, device=table.device) * self.column_keys
         bad = (table < 0) | (table >= (len(self.layer.kv_cache) if limit is None else limit))
         bad &= starts < lengths[:, None]
         prefill.block_table = table.masked_fill(bad, 0)

@@ -15,6 +15,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from ...api.attention import Plan, renew
+from ..context_parallel import refuse
 from ..metadata import ragged_decode_bound
 from .backend import LatentBackend
 from .builder import LatentBuilder
@@ -71,6 +72,11 @@ class DenseBuilder(LatentBuilder, MLACommonMetadataBuilder[DenseMetadata]):
 
 
 class DenseImpl(LatentImpl, MLACommonImpl[DenseMetadata]):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.dcp_world_size > 1:  # A share of the keys serves only one query of a request.
+            refuse({"drafts for a dense latent model": self.config.speculative_config})
+
     def forward_mqa(
         self, q: Queries, kv_c_and_k_pe_cache: Tensor, attn_metadata: DenseMetadata, layer: Any
     ) -> tuple[Tensor, Tensor | None]:

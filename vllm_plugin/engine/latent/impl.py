@@ -34,6 +34,7 @@ class LatentImpl(Served, Common):
 
     paged = True
     supports_pcp = False
+    supports_dcp = can_return_lse_for_decode = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         check_vllm()
@@ -54,7 +55,7 @@ class LatentImpl(Served, Common):
 
     def spec(self, block_size: int, causal: bool = True) -> AttentionSpec:
         return AttentionSpec(
-            num_heads=self.num_heads,
+            num_heads=self.num_heads * self.dcp_world_size,  # vLLM gathers the group's queries.
             num_kv_heads=1,
             head_size=self.qk_rope_head_dim or _STAND_IN,
             head_size_v=self.kv_lora_rank,
@@ -62,6 +63,7 @@ class LatentImpl(Served, Common):
             kv_dtype=self.kv_dtype,
             block_size=block_size,
             causal=causal,
+            lse=self.dcp_world_size > 1,
             latent=True,
             sparse=self.is_sparse,
         )
@@ -131,7 +133,7 @@ class LatentImpl(Served, Common):
             q, v = q_v.new_zeros(*q_v.shape[:2], _STAND_IN), kv_cache[:, :, None]
             k = v[..., :_STAND_IN]
         scale = layer._k_scale if self.quantised else None  # A row has one scale.
-        return run_attention(
+        out, lse = run_attention(
             plan,
             q,
             k,
@@ -142,3 +144,4 @@ class LatentImpl(Served, Common):
             k_descale=scale,
             v_descale=scale,
         )
+        return out, None if lse is None else lse.T.contiguous()

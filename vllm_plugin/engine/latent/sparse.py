@@ -105,7 +105,19 @@ class SparseImpl(LatentImpl, SparseMLACommonImpl[SparseMetadata]):
         """A slot counts tokens, whatever lies between pages, so no stride is given. Asked for
         their number, vLLM moves the slots to the front of each list."""
         chosen, group = self.chosen()[:count], self.index_group
-        if group is not None and group.num_layers > 1 and step.num_decode_tokens >= count:
+        if self.dcp_world_size > 1:
+            slots, _ = sparse_utils.triton_filter_and_convert_dcp_index(
+                step.req_id_per_token[:count],
+                step.block_table,
+                chosen,
+                dcp_size=self.dcp_world_size,
+                dcp_rank=self.dcp_rank,
+                cp_kv_cache_interleave_size=step.cp_kv_cache_interleave_size,
+                BLOCK_SIZE=step.block_size,
+                NUM_TOPK_TOKENS=chosen.shape[1],
+                return_valid_counts=True,
+            )
+        elif group is not None and group.num_layers > 1 and step.num_decode_tokens >= count:
             # These layers have one indexer, and vLLM converts its choice once for all.
             slots, _ = self._convert_logical_to_physical_topk(
                 chosen, step, block_stride_rows=None, return_valid_counts=True
