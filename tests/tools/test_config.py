@@ -27,6 +27,8 @@ LLAMA = hf(
 GEMMA3 = hf("gemma3", "Gemma3ForConditionalGeneration", text_config={"num_hidden_layers": 2})
 GEMMA4 = hf("gemma4_text", "Gemma4ForCausalLM")
 HYBRID = hf("qwen3_5_text", "Qwen3_5ForCausalLM", num_hidden_layers=4, mtp_num_hidden_layers=1)
+DEEPSEEK = hf("deepseek_v3", "DeepseekV3ForCausalLM")
+GLM_SPARSE = hf("glm_moe_dsa", "GlmMoeDsaForCausalLM")
 FP8_WEIGHTS = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 FP8_CACHE = dict(
     quant_method="compressed-tensors",
@@ -154,6 +156,33 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
     assert report.status == 1 and any(str(missing) in gap for gap in report.gaps)
 
 
+@pytest.mark.parametrize(
+    ("config", "options", "latent", "dtypes"),
+    [
+        (DEEPSEEK, "-tp 8", "16,F,F 48,F,T", "bf16"),
+        (DEEPSEEK, "-tp 8 --kv-cache-dtype fp8", "16,F,F 48,F,T", "bf16,bf16:fp8_e4m3"),
+        (GLM_SPARSE, "-tp 8", "8,T,F", "bf16"),
+    ],
+)
+def test_a_latent_model_needs_no_decode_line(
+    config, options, latent, dtypes, configure, monkeypatch
+):
+    report = configure(config, *options.split())
+    assert report.status == 1, report.error
+    assert (report.decode, report.latent) == ([], lines(latent))
+    variables = report.environment
+    assert variables["QUIRE_DTYPES"] == dtypes
+
+    variants = read_prefill(variables["VLLM_CHUNK_PREFILL_CONFIG"])
+    variants += read_latent(variables["QUIRE_LATENT_CONFIG"])
+    kernels = [
+        Kernel(0, "portable", each, entry) for each in variants for entry in dtypes.split(",")
+    ]
+    monkeypatch.setattr(device, "extension", object)
+    monkeypatch.setattr(device, "compiled_kernels", lambda _: kernels)
+    assert configure(config, *options.split()).covered
+
+
 def test_a_drafters_layers_count(configure, save):
     drafter = save(LLAMA | {"head_dim": 64, "num_hidden_layers": 1}, "drafter")
     eagle = json.dumps({"model": drafter, "method": "eagle", "num_speculative_tokens": 3})
@@ -194,7 +223,7 @@ def test_the_layers_are_those_of_a_running_engine(save, child):
         (LLAMA, "--block-size 24", "block_size"),
         (LLAMA | {"head_dim": 100}, "", "head_size"),
         (LLAMA | {"head_dim": 96}, "--kv-cache-dtype nvfp4", "multiple of 64"),
-        (hf("deepseek_v3", "DeepseekV3ForCausalLM"), "", "MLA"),
+        (hf("deepseek_v3", "DeepseekV3ForCausalLM"), "--kv-cache-dtype anchored", "kv_cache_dtype"),
         (hf("deepseek_v4", "DeepseekV4ForCausalLM"), "--kv-cache-dtype fp8", "their own backend"),
         (hf("mamba2", "Mamba2ForCausalLM"), "", "the model has none"),
     ],
