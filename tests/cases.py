@@ -62,6 +62,8 @@ class Case:
     scale: float | None = None
     softcap: float = 0.0
     alibi: str | None = None  # Slopes per "head" or per "request".
+    alibi_sqrt: bool = False
+    key_ranges: Callable | None = None  # Makes a query's two ranges from its position.
     sinks: bool | float = False  # True draws them.
     lse: bool = False
     descales: str | None = None  # Per "tensor", "head" or "request".
@@ -135,6 +137,12 @@ class Layer:
             self.tensors["q_v"] = q_v.to(case.q_dtype or case.dtype)
         self._store_keys_and_values(keys)
         self._draw_factors()
+        if case.alibi_sqrt:
+            self.tensors["alibi_sqrt"] = True
+        if case.key_ranges:
+            positions = [at for new, total in case.requests for at in range(total - new, total)]
+            ranges = [case.key_ranges(at) for at in positions + [0] * case.padding]
+            self.tensors["key_ranges"] = self._int32(ranges)
 
     def _int32(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.place)
@@ -333,6 +341,8 @@ class Layer:
                 softcap=case.softcap,
                 slopes=factor("alibi_slopes", index, spec.num_heads) if case.alibi else None,
                 sinks=tensors["sinks"].tolist() if "sinks" in tensors else None,
+                sqrt=case.alibi_sqrt,
+                ranges=tensors["key_ranges"][rows] if case.key_ranges else None,
             )
         return out.transpose(0, 1), lse, spread.T
 

@@ -17,7 +17,7 @@ TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 2e-5}
 LSE_TOLERANCE = 2e-3
 
 
-def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks):
+def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks, sqrt=False, ranges=None):
     """One request in float64: (output, LSE, spread), each with heads before queries.
 
     `spread` is how long an output row would be if its terms did not cancel.
@@ -37,6 +37,10 @@ def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks):
             visible &= key >= position - window[0]
         if window[1] >= 0:
             visible &= key <= position + window[1]
+        if ranges is not None:
+            (a, b), (c, d) = ranges[rows].permute(1, 2, 0)[..., None]
+            visible &= (a <= key) & (key < b) | (c <= key) & (key < d)
+        distance = (position - key).abs().double() ** (0.5 if sqrt else 1)
         for kv_head in range(kv_heads):
             own = slice(kv_head * group, (kv_head + 1) * group)
             k_head, v_head = k[:, kv_head], v[:, kv_head]
@@ -44,7 +48,7 @@ def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks):
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             if slopes is not None:
-                scores = scores - slopes[own].reshape(group, 1, 1) * (position - key).abs()
+                scores = scores - slopes[own].reshape(group, 1, 1) * distance
             sink = sinks[own, None, None].expand(group, len(position), 1)
             scores = torch.cat([scores.where(visible, -math.inf), sink], dim=-1)
             lse[own, rows] = scores.logsumexp(-1)

@@ -178,14 +178,14 @@ class Merge {
 
   static QUIRE_DEVICE void clear_padding(const AttentionParams& params, int first_token) {
     const Layer& layer = params.layer;
-    const int chunks = layer.head_size_v / 8;
+    const int chunks = layer.head_size_v * output_bytes(params) / 8;
 #pragma unroll 1
     for (int token = first_token + blockIdx.x; token < params.tokens; token += gridDim.x) {
       ptx::await_predecessor();
 #pragma unroll 1
       for (int i = threadIdx.x; i < layer.heads * chunks; i += kThreads) {
         const int head = i / chunks, chunk = i % chunks;
-        reinterpret_cast<uint4*>(params.out.row(0, token, head))[chunk] = {0, 0, 0, 0};
+        reinterpret_cast<uint2*>(params.out.row(0, token, head))[chunk] = {0, 0};
         if (params.lse && chunk == 0) params.lse[int64_t(head) * params.tokens + token] = -INFINITY;
       }
     }

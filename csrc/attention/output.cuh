@@ -72,6 +72,8 @@ struct RowTarget {
   }
 };
 
+QUIRE_DEVICE int output_bytes(const AttentionParams& params) { return params.output_scale ? 1 : 2; }
+
 // Writes one query row. A sink joins only here, where the row is whole, so it counts once.
 template <class T, bool kSink = true, bool kLse = true>
 class RowWriter {
@@ -79,7 +81,7 @@ class RowWriter {
   // `leads` is true for one of the threads that write the row. Values are multiplied by `scale`.
   QUIRE_DEVICE RowWriter(const AttentionParams& params, const RowTarget& row, float maximum,
                          float sum, float scale, bool leads)
-      : factor_(scale), whole_(row.kind == Destination::kOutput) {
+      : params_(params), factor_(scale), whole_(row.kind == Destination::kOutput) {
     if (!row.exists) return;
     columns_ = params.layer.head_size_v - row.first_column;
     if (!whole_) {
@@ -101,10 +103,13 @@ class RowWriter {
     if (kLse && params.lse && leads && row.first_column == 0) {
       params.lse[int64_t(row.head) * params.tokens + row.token] = lse * kLn2;
     }
-    target_ = params.out.row(0, row.token, row.head) + 2 * row.first_column;
+    if (params.output_scale) factor_ *= ptx::reciprocal(*params.output_scale);
+    target_ = params.out.row(0, row.token, row.head) + output_bytes(params) * row.first_column;
   }
 
   QUIRE_DEVICE void write(int column, float4 v) const {
+    if (whole_ && params_.output_scale) [[unlikely]]
+      return write_fp8(column, v.x, v.y), write_fp8(column + 2, v.z, v.w);
     if (whole_) return write_packed(column, {pack(v.x, v.y), pack(v.z, v.w)});
     if (column >= columns_) return;
     *reinterpret_cast<float4*>(target_ + 4 * column) = {v.x * factor_, v.y * factor_, v.z * factor_,
@@ -117,7 +122,14 @@ class RowWriter {
     *reinterpret_cast<float2*>(target_ + 4 * column) = {x * factor_, y * factor_};
   }
 
-  // For a whole unit. Lanes of one row may trade pairs between the two calls.
+  // For a whole unit, if the output is FP8.
+  QUIRE_DEVICE void write_fp8(int column, float x, float y) const {
+    if (column >= columns_) return;
+    *reinterpret_cast<uint16_t*>(target_ + column) =
+        E4m3::encode_pair(x * factor_ * share_, y * factor_ * share_);
+  }
+
+  // And if it is not. Lanes of one row may trade pairs between the two calls.
   QUIRE_DEVICE uint32_t pack(float x, float y) const {
     return ptx::pack<T>(x * factor_ * share_, y * factor_ * share_);
   }
@@ -132,6 +144,7 @@ class RowWriter {
                               : ptx::to_float<T>(static_cast<const uint16_t*>(params.sinks)[head]);
   }
 
+  const AttentionParams& params_;
   float factor_;
   float share_ = 1;  // Of the keys, beside a sink. Its product with `factor_` could underflow.
   bool whole_;

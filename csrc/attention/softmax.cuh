@@ -119,6 +119,7 @@ class Softmax {
   }
 
   QUIRE_DEVICE Range unmasked() const {
+    if (params_->key_ranges) return {0, 0};
     return visibility().to_all(piece_->rows.positions(0, piece_->rows.tokens));
   }
 
@@ -184,6 +185,12 @@ class Softmax {
     return token_of<Variant::kMayGroup>(*params_, *piece_, row.exists ? row.down : 0);
   }
 
+  QUIRE_DEVICE const int4* own_ranges(const QueryRow& row) const {
+    if (!params_->key_ranges) [[likely]]
+      return nullptr;
+    return params_->key_ranges + least(token(row).row, params_->tokens - 1);
+  }
+
   // Scale, then softcap, then ALiBi.
   template <int kScores>
   QUIRE_DEVICE void shape(float (&scores)[kScores], int lane_key) const {
@@ -210,8 +217,10 @@ class Softmax {
       QUIRE_UNROLL
       for (int i = 0; i < kScores; ++i) {
         if (Fragment::row(i) != r) continue;
+        float distance = fabsf(ahead - Fragment::offset(i));
+        if (params_->alibi_sqrt) distance = ptx::square_root(distance);
         // Fused by hand: the compiler fuses some rows and not others, against batch invariance.
-        scores[i] = fmaf(-slope * kLog2E, fabsf(ahead - Fragment::offset(i)), scores[i]);
+        scores[i] = fmaf(-slope * kLog2E, distance, scores[i]);
       }
     }
   }
@@ -227,8 +236,10 @@ class Softmax {
     };
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Range keys = visibility().to(piece_->rows.positions(query(r).down, 1).begin);
-      const uint32_t seen = opaque(below(keys.end) & ~below(keys.begin));
+      const QueryRow row = query(r);
+      const uint32_t seen = opaque(
+          visibility().seen(piece_->rows.positions(row.down, 1).begin, own_ranges(row),
+                            [&](Range keys) { return below(keys.end) & ~below(keys.begin); }));
       QUIRE_UNROLL
       for (int i = 0; i < kScores; ++i) {
         const uint32_t bit = 1u << Fragment::entries_below(Fragment::offset(i));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <cuda_runtime.h>
 
 #include <cstdint>
 
@@ -108,6 +109,8 @@ struct PlanParams : StepParams {
   const int *cu_seqlens_q, *cu_seqlens_k, *seqused_k;
   const int* page_limit;  // If given, only so many pages of the cache may be touched.
   int max_seqlen_q, max_splits, sm_budget;
+  // If given, these two gain the keys that requests see, and those that jobs read.
+  unsigned long long* key_counts;
 };
 
 struct AttentionParams : StepParams {
@@ -121,6 +124,9 @@ struct AttentionParams : StepParams {
   Factors q_descale, k_descale, v_descale, alibi_slopes;
   const void* sinks;
   bool float_sinks;  // Otherwise they have the queries' type.
+  bool alibi_sqrt;
+  const int4* key_ranges;     // For each token, if given; see schedule/visibility.cuh.
+  const float* output_scale;  // If given, `out` is E4M3 and holds the result over it.
 };
 
 // The boxes in which a kernel has TMA copy a call's tensors, or zeros for none.
@@ -138,10 +144,12 @@ struct MappedParams {
 struct WriteParams {
   View key, value;
   Cache cache;
-  const int64_t* slots;
+  const void* slots;
+  bool narrow_slots;  // Whether they are int32, and not int64.
   const int* page_limit;
   int tokens, kv_heads, head_size, head_size_v;
   Factors k_scale, v_scale;
+  unsigned long long* saturated;  // If given, gains the values that were too large to store.
   FaultRecord* fault;
 };
 

@@ -104,6 +104,15 @@ struct Fp8 {
 
 struct E4m3 : Fp8<Minifloat<4, 3, 0x7E>> {
   static constexpr const char* kName = "fp8_e4m3";
+
+  // Saturates, and keeps NaN.
+  static QUIRE_DEVICE uint32_t encode_pair(float low, float high) {
+    if constexpr (ptx::kHasFp8) return ptx::narrow_e4m3(low, high);
+    const auto encode = [](float x) {
+      return x == x ? Code::sign(x) | Code::encode(fabsf(x)) : 0x7F;
+    };
+    return encode(low) | encode(high) << 8;
+  }
 };
 
 struct E5m2 : Fp8<Minifloat<5, 2, 0x7B>> {

@@ -29,6 +29,16 @@ QUIRE_DEVICE void load_scaled(float (&values)[kCount], const uint4* from, float 
   }
 }
 
+template <class Format, int kCount>
+QUIRE_DEVICE void count_saturated(const WriteParams& params, const float (&values)[kCount]) {
+  float largest = Format::Code::decode(Format::Code::kMaxCode);
+  if constexpr (Format::kBlockScaled) largest *= Format::Scale::decode(Format::Scale::kMaxCode);
+  int count = 0;
+  QUIRE_UNROLL
+  for (const float value : values) count += fabsf(value) > largest;
+  if (count && params.saturated) atomicAdd(params.saturated, count);
+}
+
 template <class Code>
 QUIRE_DEVICE uint64_t encode_fp8(const float (&values)[8]) {
   uint64_t codes = 0;
@@ -101,7 +111,9 @@ struct Slot {
   int64_t given;
   int page = 0, token = -1;
 
-  explicit QUIRE_DEVICE Slot(const WriteParams& params) : given(params.slots[blockIdx.x]) {
+  explicit QUIRE_DEVICE Slot(const WriteParams& params)
+      : given(params.narrow_slots ? static_cast<const int*>(params.slots)[blockIdx.x]
+                                  : static_cast<const int64_t*>(params.slots)[blockIdx.x]) {
     const Cache& cache = params.cache;
     const int pages = params.page_limit ? least(*params.page_limit, cache.pages) : cache.pages;
     if (given < 0 || given >= int64_t(pages) * cache.page_size) return;
@@ -127,6 +139,7 @@ QUIRE_DEVICE void write_group(const WriteParams& params, const Slot& slot, bool 
   if constexpr (kQuantised<Format>) {
     float values[kCount];
     load_scaled<T>(values, from, (key ? params.k_scale : params.v_scale).at(0, head, 1));
+    count_saturated<Format>(params, values);
     if constexpr (Format::kBlockScaled) {
       const Fp4Group encoded = encode_fp4<typename Format::Scale>(values);
       reinterpret_cast<uint64_t*>(to)[group] = encoded.codes;

@@ -64,7 +64,8 @@ void bind_params(py::module_& m) {
     using S = PlanParams;
     bind_struct<S>(m, "PlanParams", FIELD(header), FIELD(lists), FIELD(requests), FIELD(launched),
                    FIELD(table), FIELD(cu_seqlens_q), FIELD(cu_seqlens_k), FIELD(seqused_k),
-                   FIELD(page_limit), FIELD(max_seqlen_q), FIELD(max_splits), FIELD(sm_budget))
+                   FIELD(page_limit), FIELD(max_seqlen_q), FIELD(max_splits), FIELD(sm_budget),
+                   FIELD(key_counts))
         .def(py::init(&for_layer<S>));
   }
   {
@@ -72,14 +73,14 @@ void bind_params(py::module_& m) {
     bind_struct<S>(m, "AttentionParams", FIELD(requests), FIELD(table), FIELD(tokens), FIELD(q),
                    FIELD(q_v), FIELD(out), FIELD(cache), FIELD(softmax_scale), FIELD(softcap),
                    FIELD(q_descale), FIELD(k_descale), FIELD(v_descale), FIELD(alibi_slopes),
-                   FIELD(float_sinks))
+                   FIELD(float_sinks), FIELD(alibi_sqrt))
         .def(py::init(&for_layer<S>));
   }
   {
     using S = WriteParams;
     bind_struct<S>(m, "WriteParams", FIELD(key), FIELD(value), FIELD(cache), FIELD(tokens),
                    FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v), FIELD(k_scale),
-                   FIELD(v_scale))
+                   FIELD(v_scale), FIELD(narrow_slots))
         .def(py::init());
   }
 }
@@ -109,6 +110,8 @@ constexpr Address<AttentionParams> kCallAddresses[] = {
     ADDRESS(lse, lse),
     ADDRESS(sinks, sinks),
     ADDRESS(alibi_slopes, alibi_slopes.data),
+    ADDRESS(key_ranges, key_ranges),
+    ADDRESS(output_scale, output_scale),
     ADDRESS(q_descale, q_descale.data),
     ADDRESS(k_descale, k_descale.data),
     ADDRESS(v_descale, v_descale.data),
@@ -126,6 +129,7 @@ constexpr Address<WriteParams> kWriteAddresses[] = {
     ADDRESS(k_scale, k_scale.data),
     ADDRESS(v_scale, v_scale.data),
     ADDRESS(page_limit, page_limit),
+    ADDRESS(saturated, saturated),
 };
 
 template <class Params, size_t kCount>

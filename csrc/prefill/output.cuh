@@ -87,6 +87,12 @@ QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, 
     const RowWriter<typename Kernel::T, Variant::kSink, Variant::kLse> writer(
         params, RowTarget::result(params.layer.prefill(), piece, first_row + Fragment::warp_row(r)),
         softmax.maximum[r], softmax.sum[r], scale, lane % 4 == 0);
+    if (params.output_scale) [[unlikely]] {
+      QUIRE_UNROLL
+      for (int i = 2 * r; i < kSums; i += kStep)
+        writer.write_fp8(Fragment::offset(i) + lane % 4 * 2, sums[i], sums[i + 1]);
+      continue;
+    }
     QUIRE_UNROLL
     for (int i = 2 * r; i < kSums; i += 2 * kStep) {
       const uint32_t low = writer.pack(sums[i], sums[i + 1]);

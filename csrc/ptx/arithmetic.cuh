@@ -23,6 +23,11 @@ QUIRE_DEVICE float reciprocal(float x) {
   return x;
 }
 
+QUIRE_DEVICE float square_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Each nibble of `selector` picks one of the eight bytes; with bit 3 set, that byte's sign.
 QUIRE_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t word;
@@ -59,6 +64,13 @@ QUIRE_DEVICE uint32_t widen_e4m3(uint16_t codes) {
   uint32_t pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   return pair;
+}
+
+// The nearest E4M3 values, ties to even. It saturates, and keeps NaN.
+QUIRE_DEVICE uint16_t narrow_e4m3(float low, float high) {
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(low), "f"(high));
+  return codes;
 }
 
 // Keeps subnormals. sm_80 has no bf16 multiply, so this adds negative zero.

@@ -13,6 +13,14 @@ constexpr bool kHasTma = true;
 constexpr bool kHasTma = false;
 #endif
 
+// PTX 8.6 can say that a copy stays in the block. Otherwise, a later GPU's driver that compiles it
+// must allow for a cluster.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define QUIRE_BULK_TARGET "shared::cta"
+#else
+#define QUIRE_BULK_TARGET "shared::cluster"
+#endif
+
 QUIRE_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -43,19 +51,19 @@ QUIRE_DEVICE void prefetch_box(const CUtensorMap& map, Corner at, bool read_once
 // and arrives as zeros.
 QUIRE_DEVICE void load_box(void* to, const CUtensorMap& map, Barrier& barrier, Corner at,
                            bool read_once = false) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(barrier.address()), "r"(at.column), "r"(at.head), "r"(at.token), "r"(at.page),
-      "l"(l2_policy(read_once))
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.4d." QUIRE_BULK_TARGET
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(to)),
+               "l"(&map), "r"(barrier.address()), "r"(at.column), "r"(at.head), "r"(at.token),
+               "r"(at.page), "l"(l2_policy(read_once))
+               : "memory");
 }
 
 // Copies a run of bytes as they are, and counts them on `barrier`.
 QUIRE_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(to)),
+      "cp.async.bulk." QUIRE_BULK_TARGET
+      ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(barrier.address())
       : "memory");
 }

@@ -26,6 +26,16 @@ struct Exchange {
   }
 };
 
+// The sum over a warp's lanes, up to and including this one.
+QUIRE_DEVICE int64_t running_sum(int64_t value) {
+  QUIRE_UNROLL
+  for (int step = 1; step < 32; step *= 2) {
+    const int64_t lower = __shfl_up_sync(~0u, value, step);
+    if (lane_id() >= step) value += lower;
+  }
+  return value;
+}
+
 // A prefix sum over the block's threads that carries on from one call to the next.
 class Tally {
  public:
@@ -43,16 +53,6 @@ class Tally {
   }
 
  private:
-  // The sum over a warp's lanes, up to and including this one.
-  static QUIRE_DEVICE int64_t running_sum(int64_t value) {
-    QUIRE_UNROLL
-    for (int step = 1; step < 32; step *= 2) {
-      const int64_t lower = __shfl_up_sync(~0u, value, step);
-      if (lane_id() >= step) value += lower;
-    }
-    return value;
-  }
-
   Exchange& exchange_;
 };
 

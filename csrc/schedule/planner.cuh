@@ -49,6 +49,7 @@ class Planner {
       header_.slots[kDecode] = RunCutter(params_, jobs_, header_.jobs[kDecode])
                                    .cut(decode, overlap, shared_.cutter, shared_.exchange);
     }
+    if (params_.key_counts) count_keys();
     publish();
   }
 
@@ -189,6 +190,20 @@ class Planner {
       job.first_widened = first;
     });
     header_.widened_tiles = int(least<int64_t>(taken.total, room));
+  }
+
+  // A member also sees all the keys before its own.
+  QUIRE_DEVICE void count_keys() {
+    int64_t seen = 0, read = 0;
+    for_each(header_.jobs[kDecode] + header_.jobs[kPrefill], [&](int place) {
+      const Job& job = jobs_[place];
+      const Range live = job.keys.live;
+      read += live.size();
+      if (!job.rows.grouped()) seen += job.rows.first.parts ? live.end : live.size();
+    });
+    seen = running_sum(seen), read = running_sum(read);
+    if (lane_id() < 31 || read == 0) return;
+    atomicAdd(params_.key_counts, seen), atomicAdd(params_.key_counts + 1, read);
   }
 
   QUIRE_DEVICE void publish() {

@@ -134,7 +134,7 @@ def test_nvfp4_refuses(tier, name, spoil, message):
     ("value", to(FP16), "value is torch.float16"),
     ("key_cache", to(torch.float8_e5m2fnuz), "key_cache is torch.float8_e5m2fnuz: the fnuz"),
     ("value_cache", lambda cache: cache[:1], "value_cache has shape"),
-    ("slot_mapping", to(torch.int32), "slot_mapping is torch.int32; it must be torch.int64"),
+    ("slot_mapping", to(torch.int16), "slot_mapping is torch.int16; it must be torch.int64"),
     ("slot_mapping", lambda slots: slots.repeat(2), "slot_mapping has 6 slots"),
     ("k_scale", lambda scale: scale.repeat(3), r"k_scale .* must broadcast to \(2,\)"),
 )

@@ -72,6 +72,15 @@ def test_a_common_prefix_is_read_once(tier, features):
     assert check(tier, sharing(*FLAT, **features)) in (None, EVERYONE)
 
 
+def test_each_plan_counts_the_keys_seen_and_the_keys_read(kernel_tier):
+    layer = on_few_sms(kernel_tier, sharing(*FLAT, (200, 500)))
+    counts = torch.zeros(2, dtype=torch.int64, device=kernel_tier.place)
+    for _ in range(2):
+        layer.plan(key_counts=counts)
+    own = sum(OWN) + 500
+    assert counts.tolist() == [2 * (own + 12 * 768), 2 * (own + 768)]
+
+
 def test_groups_nest_in_any_batch_order(kernel_tier):
     members = [(1, own, SYSTEM, FIRST) for own in OWN[:6]]
     members += [(1, own, SYSTEM, SECOND) for own in OWN[6:]]

@@ -23,6 +23,7 @@ struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
 // clang-format on
 
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
@@ -60,6 +61,8 @@ inline int __reduce_min_sync(unsigned, int value) { return sim::least_lane(value
 inline bool __syncthreads_or(bool value) { return sim::any_thread(value); }
 
 inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
+
+inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
 
 inline int atomicCAS(int* at, int expected, int value) {
   return std::exchange(*at, *at == expected ? value : *at);

@@ -19,6 +19,7 @@ inline float flush(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x;
 inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float log2(float x) { return log2f(flush(x)); }
 inline float reciprocal(float x) { return flush(1 / flush(x)); }
+inline float square_root(float x) { return sqrtf(flush(x)); }
 
 inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t word = 0;
@@ -70,6 +71,16 @@ inline uint32_t widen_e4m3(uint16_t codes) {
     return code & 0x80 ? -size : size;
   };
   return pack<Fp16>(value(codes), value(codes >> 8));
+}
+
+inline uint16_t narrow_e4m3(float low, float high) {
+  const auto code = [](float value) {
+    if (value != value) return 0x7F;
+    const float size = fminf(fabsf(value), 448);
+    const int exponent = ilogbf(fmaxf(size, 0x1p-6f));
+    return 8 * (exponent + 6) + int(lrintf(ldexpf(size, 3 - exponent))) | signbit(value) << 7;
+  };
+  return code(low) | code(high) << 8;
 }
 
 constexpr int kPortableSharedBytes = 99 * 1024;

@@ -60,6 +60,7 @@ def plan_attention(
     sm_margin: int = 0,
     workspace: Tensor | None = None,
     page_limit: Tensor | None = None,
+    key_counts: Tensor | None = None,
 ) -> Plan:
     """Plan a step on the device, without waiting for it.
 
@@ -67,6 +68,9 @@ def plan_attention(
     only once. A CUDA graph that captured `run_attention` follows any later plan made in the same
     `workspace` (uint8, of `workspace_bytes`) with the same spec, `max_seqlen_q` and
     `sm_margin`, and no more requests.
+
+    Each planning on the kernels adds to `key_counts`, two int64: the keys that the requests see,
+    and those that are read for them.
     """
     batch = Batch(
         cu_seqlens_q=cu_seqlens_q,
@@ -75,6 +79,7 @@ def plan_attention(
         cu_seqlens_k=cu_seqlens_k,
         block_table=block_table,
         page_limit=page_limit,
+        key_counts=key_counts,
     )
     num_splits = scalars.count("num_splits", num_splits)
     plan = prepare(spec, batch, sm_margin)
@@ -129,14 +134,21 @@ def run_attention(
     softmax_scale: float | None = None,
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    alibi_sqrt: bool = False,
+    key_ranges: Tensor | None = None,
     sinks: Tensor | None = None,
+    output_scale: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
     block_scales: tuple[Tensor, ...] | None = None,
     validate: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attend for one layer. Returns the output, and the LSE if the plan's spec asks for it."""
+    """Attend for one layer. Returns the output, and the LSE if the plan's spec asks for it.
+
+    `key_ranges` is int32 (tokens, 2, 2): two ranges [begin, end) for each query, outside which it
+    sees no key. With `output_scale`, the output is E4M3 and holds the result over that scale.
+    """
     spec, batch, device = plan.spec, plan.batch, plan.device
     device.raise_fault()
     checks.check_rank("q", q, "tokens", "heads", "head size")
@@ -145,7 +157,8 @@ def run_attention(
         q = q.to(spec.dtype)  # Exact.
         q_v = q_v.to(spec.dtype) if isinstance(q_v, Tensor) and q_v.dtype in FP8_DTYPES else q_v
     if out is None:
-        out = q.new_empty((tokens, spec.num_heads, spec.head_size_v))
+        dtype = q.dtype if output_scale is None else torch.float8_e4m3fn
+        out = q.new_empty((tokens, spec.num_heads, spec.head_size_v), dtype=dtype)
     elif isinstance(out, Tensor) and out.data_ptr() == q.data_ptr() and out.stride() == q.stride():
         # Several blocks may read a query, and one may write its row before another has begun.
         q = q.clone()
@@ -164,7 +177,10 @@ def run_attention(
         softmax_scale=scalars.real("softmax_scale", softmax_scale),
         softcap=0.0 if softcap < 0 else softcap,
         alibi_slopes=alibi_slopes,
+        alibi_sqrt=bool(alibi_sqrt),
+        key_ranges=key_ranges,
         sinks=sinks,
+        output_scale=output_scale,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
@@ -184,6 +200,7 @@ def run_attention(
     validating = validation.wanted(validate, device)
     if validating:
         _validate(plan, call)
+        validation.check_scales(output_scale=output_scale)
         validation.check_scales(
             q_descale=call.q_descale, k_descale=call.k_descale, v_descale=call.v_descale
         )

@@ -24,11 +24,13 @@ def write_kv_cache(
     block_scales: tuple[Tensor, ...] | None = None,
     validate: bool | None = None,
     page_limit: Tensor | None = None,
+    saturated: Tensor | None = None,
 ) -> None:
     """Store token i at slot `slot_mapping[i]`, which is page x block size + offset, or -1 to skip.
 
     The caches' dtype is the format. A quantised cache stores `key / k_scale`, which attention
-    undoes when given the same tensor as `k_descale`; other caches take no scale.
+    undoes when given the same tensor as `k_descale`; other caches take no scale. `saturated`, one
+    int64, gains the count of values that were too large for the format.
 
     In an anchored cache, a page's first slot must be written in the same call as its others, or
     before them. Writing another key there leaves the page's other keys wrong until they are
@@ -39,9 +41,8 @@ def write_kv_cache(
         from . import ops
 
         scales = (k_scale, v_scale, *(*(block_scales or ()), None, None, None)[:3])
-        ops.write_kv_cache(
-            key, value, key_cache, value_cache, slot_mapping, *scales, validate, page_limit
-        )
+        tensors = key, value, key_cache, value_cache, slot_mapping
+        ops.write_kv_cache(*tensors, *scales, validate, page_limit, saturated)
         return
 
     write = Write(
@@ -54,6 +55,7 @@ def write_kv_cache(
         k_scale=k_scale,
         v_scale=v_scale,
         page_limit=page_limit,
+        saturated=saturated,
     )
     writer_for(write)(write, validate)
 

@@ -91,7 +91,14 @@ def _(q: Tensor, *arguments: object) -> Tensor:
 
 @torch.library.custom_op(
     "quire::write_kv_cache",
-    mutates_args=("key_cache", "value_cache", "k_block_scales", "v_block_scales", "anchors"),
+    mutates_args=(
+        "key_cache",
+        "value_cache",
+        "k_block_scales",
+        "v_block_scales",
+        "anchors",
+        "saturated",
+    ),
 )
 def write_kv_cache(
     key: Tensor,
@@ -106,6 +113,7 @@ def write_kv_cache(
     anchors: Tensor | None,
     validate: bool | None,
     page_limit: Tensor | None,
+    saturated: Tensor | None,
 ) -> None:
     write = Write(
         key=key,
@@ -117,5 +125,6 @@ def write_kv_cache(
         v_scale=v_scale,
         block_scales=_given(k_block_scales, v_block_scales, anchors),
         page_limit=page_limit,
+        saturated=saturated,
     )
     writer_for(write)(write, validate)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..core.formats import DS_MLA, E5M2
 from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
 from .variants import (
     HEAD_SIZES,
@@ -129,6 +130,8 @@ def _select_latent(
 ) -> Selection:
     if spec.batch_invariant:
         return Selection(gap="the latent kernels are not batch invariant")
+    if spec.format is E5M2 or (spec.format is DS_MLA and not spec.sparse):
+        return Selection(gap=f"no such latent kernel reads {spec.format.name}: use fp8_e4m3")
 
     def by_rows(prefill: bool) -> dict[int, Kernel]:
         return {

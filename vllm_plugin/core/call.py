@@ -47,6 +47,7 @@ class Batch:
     cu_seqlens_k: Tensor | None
     block_table: Tensor | None = None  # To look for shared prefixes in.
     page_limit: Tensor | None = None  # One int32: only so many pages of the cache may be touched.
+    key_counts: Tensor | None = None  # Two int64, which gain the keys seen and the keys read.
 
     @property
     def size(self) -> int:
@@ -76,15 +77,18 @@ class Call(_BlockScaled):
     q_descale: Tensor | None
     k_descale: Tensor | None
     v_descale: Tensor | None
+    alibi_sqrt: bool = False
+    key_ranges: Tensor | None = None  # (tokens, 2, 2), int32, contiguous
+    output_scale: Tensor | None = None  # One float32. With it, `out` is E4M3.
 
     def layout(self) -> list[object]:
         """All that is checked of a call. The layers of a step differ only in their addresses."""
         tensors = (
             *(self.q, self.q_v, self.out, self.k, self.v, *(self.block_scales or ())),
             *(self.block_table, self.lse, self.sinks, self.alibi_slopes),
-            *(self.q_descale, self.k_descale, self.v_descale),
+            *(self.q_descale, self.k_descale, self.v_descale, self.key_ranges, self.output_scale),
         )
-        return [self.softmax_scale, self.softcap, *_forms(tensors)]
+        return [self.softmax_scale, self.softcap, self.alibi_sqrt, *_forms(tensors)]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -95,14 +99,15 @@ class Write(_BlockScaled):
     value: Tensor
     key_cache: Tensor  # as Call.k, paged
     value_cache: Tensor
-    slot_mapping: Tensor  # int64, contiguous
+    slot_mapping: Tensor  # int64 or int32, contiguous
     block_scales: tuple[Tensor, ...] | None
     k_scale: Tensor | None
     v_scale: Tensor | None
     page_limit: Tensor | None = None  # as Batch.page_limit
+    saturated: Tensor | None = None  # One int64, which gains the values too large to store.
 
     def layout(self) -> list[object]:
         """All that is checked of a write."""
         tensors = self.key, self.value, self.key_cache, self.value_cache, self.slot_mapping
-        others = self.k_scale, self.v_scale, self.page_limit, *(self.block_scales or ())
-        return _forms((*tensors, *others))
+        others = self.k_scale, self.v_scale, self.page_limit, self.saturated
+        return _forms((*tensors, *others, *(self.block_scales or ())))

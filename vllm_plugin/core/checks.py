@@ -202,6 +202,8 @@ def check_batch(spec: AttentionSpec, batch: Batch) -> None:
             raise ValueError("block_table is given, but block_size is None")
         _check_table(batch.block_table, size, place)
     _check_page_limit(batch.page_limit, place)
+    if batch.key_counts is not None:
+        check_tensor("key_counts", batch.key_counts, (2,), torch.int64, place)
 
 
 def _check_table(table: Tensor, requests: int, place: torch.device) -> None:
@@ -232,7 +234,9 @@ def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
     if tokens > MAX_LENGTH:
         raise ValueError(f"q has {tokens} tokens; at most {MAX_LENGTH} are allowed")
     check_tensor("q", call.q, (tokens, heads, spec.head_size), spec.dtype, place)
-    check_tensor("out", call.out, (tokens, heads, spec.head_size_v), spec.dtype, place)
+    check_factor("output_scale", call.output_scale, (1,), place)
+    written = spec.dtype if call.output_scale is None else torch.float8_e4m3fn
+    check_tensor("out", call.out, (tokens, heads, spec.head_size_v), written, place)
     _check_writable("out", call.out)
     if spec.latent != (call.q_v is not None):
         raise ValueError(
@@ -241,8 +245,13 @@ def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
         )
     if call.q_v is not None:
         check_tensor("q_v", call.q_v, (tokens, heads, spec.head_size_v), spec.dtype, place)
-    if spec.sparse and call.alibi_slopes is not None:
-        raise ValueError("alibi_slopes are given, but a sparse layer's keys have no positions")
+    for name in ("alibi_slopes", "key_ranges") if spec.sparse else ():
+        if getattr(call, name) is not None:
+            raise ValueError(f"{name} are given, but a sparse layer's keys have no positions")
+    if call.key_ranges is not None:
+        check_shape("key_ranges", call.key_ranges, (tokens, 2, 2), torch.int32, place)
+        if not call.key_ranges.is_contiguous():
+            raise ValueError(f"key_ranges has strides {call.key_ranges.stride()}; it must be dense")
 
     paged, table = spec.block_size is not None, call.block_table
     if paged != (table is not None):
@@ -302,7 +311,9 @@ def check_call_alignment(call: Call) -> None:
     _check_aligned("q", call.q, 0)
     if call.q_v is not None:
         _check_aligned("q_v", call.q_v, 0)
-    _check_aligned("out", call.out, 0)
+    _check_aligned("out", call.out, 0, 8 * call.out.itemsize)
+    if call.key_ranges is not None:
+        _check_aligned("key_ranges", call.key_ranges.flatten(1), 0)
     _check_aligned("k", call.k, -3)
     _check_aligned("v", call.v, -3)
     _check_scale_alignment(call.block_scales)
@@ -332,7 +343,10 @@ def check_write(write: Write) -> AttentionSpec:
             f"slot_mapping has {slots} slots; allowed are one for each of key's {tokens} tokens, "
             f"up to {MAX_LENGTH}"
         )
-    check_tensor("slot_mapping", write.slot_mapping, (slots,), torch.int64, place)
+    index = torch.int32 if write.slot_mapping.dtype == torch.int32 else torch.int64
+    check_tensor("slot_mapping", write.slot_mapping, (slots,), index, place)
+    if write.saturated is not None:
+        check_shape("saturated", write.saturated, (1,), torch.int64, place)
     check_factor("k_scale", write.k_scale, (heads,), place)
     check_factor("v_scale", write.v_scale, (heads,), place)
     _check_page_limit(write.page_limit, place)

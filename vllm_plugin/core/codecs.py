@@ -33,6 +33,13 @@ def _tables(format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
     )
 
 
+def largest(format: Format) -> float:
+    """The largest value that FP8 or an FP4 block holds."""
+    if not format.scale_block:
+        return torch.finfo(dtype_of(format)).max
+    return _E2M1[-1] * float(_tables(format, torch.device("cpu"))[1][format.max_scale_byte])
+
+
 def encode_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Round float32 to the nearest finite FP8 value. NaN becomes 0."""
     limit = torch.finfo(dtype).max
@@ -42,7 +49,7 @@ def encode_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
 def encode_fp4(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """Float32 (..., size) as data (..., size / 2) and uint8 scales (..., size / 16)."""
     *outer, size = x.shape
-    limit = 6 * _tables(format, x.device)[1][format.max_scale_byte]
+    limit = largest(format)
     blocks = x.nan_to_num(0.0).clamp(-limit, limit).reshape(-1, format.scale_block)
     fits = [_fit_blocks(part.abs(), format) for part in torch.split(blocks, _BLOCKS_AT_ONCE)]
     codes, scales = (torch.cat(parts) for parts in zip(*fits, strict=True))

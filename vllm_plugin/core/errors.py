@@ -10,7 +10,7 @@ FAULT_MESSAGES = {
     "cu_seqlens_k": "cu_seqlens_k[{position}] is {value}: offsets must ascend from 0 and stay "
     "within k (request {request})",
     "query_length": "request {request} has {value} queries, more than max_seqlen_q",
-    "slot": "slot_mapping[{position}] is {value}, which is neither a slot of the cache nor -1",
+    "slot": "{slot} is {value}, which is neither a slot of the cache nor -1",
     "plan": "the plan or scheduler_metadata was made for another kind of call, or for other "
     "lengths or pages (request {request})",
     "block_scale": "key {position} of request {request} has the block scale byte {value:#04x}, "
@@ -29,7 +29,9 @@ class IndexFault(ValueError):
         self.kind, self.request, self.position, self.value = kind, request, position, value
 
     def __str__(self) -> str:
-        return FAULT_MESSAGES[self.kind].format(**vars(self))
+        listed = self.kind == "slot" and self.request >= 0  # In a sparse layer's table.
+        slot = f"block_table[{self.request}, " if listed else "slot_mapping["
+        return FAULT_MESSAGES[self.kind].format(**vars(self), slot=f"{slot}{self.position}]")
 
 
 class FallbackError(RuntimeError):

@@ -24,6 +24,9 @@ def attend(spec: AttentionSpec, batch: Batch, call: Call, requests: list[Request
     for request in requests:
         with torch.autocast(call.q.device.type, enabled=False):
             out, lse = _attend_request(spec, batch, call, request)
+        if call.output_scale is not None:
+            limit = torch.finfo(call.out.dtype).max
+            out = (out / call.output_scale).clamp(-limit, limit)
         call.out[request.rows] = out.permute(2, 0, 1, 3).flatten(1, 2)
         if call.lse is not None:
             call.lse[:, request.rows] = lse.flatten(0, 1)
@@ -77,8 +80,12 @@ def _attend_request(
             if call.softcap:
                 scores = (scores / call.softcap).tanh_() * call.softcap
             if call.alibi_slopes is not None:
-                scores -= per_head(call.alibi_slopes, spec.num_heads) * ahead.abs()
+                distance = ahead.abs().sqrt() if call.alibi_sqrt else ahead.abs()
+                scores -= per_head(call.alibi_slopes, spec.num_heads) * distance
             scores.masked_fill_((ahead < -left) | (ahead > right), -math.inf)
+            if call.key_ranges is not None:
+                begin, end = call.key_ranges[request.rows][rows, :, :, None].unbind(2)
+                scores.masked_fill_(((columns < begin) | (columns >= end)).all(1), -math.inf)
 
             new_top = top[:, :, rows].maximum(scores.amax(-1, keepdim=True))
             weights, decay = scores.sub_(new_top).exp_(), (top[:, :, rows] - new_top).exp()
@@ -113,7 +120,7 @@ def write(write: Write) -> None:
 
 
 def _write(format: Format, write: Write) -> None:
-    slots, block_size = write.slot_mapping, write.key_cache.shape[1]
+    slots, block_size = write.slot_mapping.long(), write.key_cache.shape[1]
     tokens = ((slots >= 0) & (slots < usable_slots(write))).nonzero()[:, 0]
     where = (slots[tokens] // block_size, slots[tokens] % block_size)
     sides = (
@@ -127,6 +134,8 @@ def _write(format: Format, write: Write) -> None:
         x = source[tokens].float()
         if scale is not None:
             x /= scale.reshape(-1, 1)
+        if write.saturated is not None and not (side == 0 and format.anchored):
+            write.saturated += (x.abs() > codecs.largest(format)).sum()
         if write.block_scales is None:
             cache.view(torch.uint8)[where] = codecs.encode_fp8(x, cache.dtype).view(torch.uint8)
         elif side == 0 and write.anchors is not None:

@@ -94,6 +94,7 @@ class Launcher:
         params.cu_seqlens_k = fill.address(batch.cu_seqlens_k)
         params.seqused_k = fill.address(batch.seqused_k)
         params.page_limit = fill.address(batch.page_limit)
+        params.key_counts = fill.address(batch.key_counts)
         params.max_seqlen_q = batch.max_seqlen_q
         params.max_splits = min(num_splits or MAX_LENGTH, MAX_LENGTH)
         params.sm_budget = self._sm_budget

@@ -30,6 +30,7 @@ def attention(module: Any, layer: Any, call: Call, requests: int) -> Any:
     params.requests, params.tokens = requests, call.q.shape[0]
     params.softmax_scale, params.softcap = call.softmax_scale, call.softcap
     params.float_sinks = call.sinks is not None and call.sinks.dtype == torch.float32
+    params.alibi_sqrt = call.alibi_sqrt
     if call.block_table is not None:
         table(params.table, call.block_table)
     _views(params, q=call.q, q_v=call.q_v, out=call.out)
@@ -41,6 +42,7 @@ def attention(module: Any, layer: Any, call: Call, requests: int) -> Any:
 def write(module: Any, write: Write) -> Any:
     params = module.WriteParams()
     params.tokens = write.slot_mapping.shape[0]
+    params.narrow_slots = write.slot_mapping.dtype == torch.int32
     _, params.kv_heads, params.head_size = write.key.shape
     params.head_size_v = write.value.shape[2]
     _views(params, key=write.key, value=write.value)

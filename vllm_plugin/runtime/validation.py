@@ -162,7 +162,7 @@ def check_block_scales(requests: list[Request], call: Call) -> None:
 
 
 def check_slots(write: Write) -> None:
-    slots = write.slot_mapping
+    slots = write.slot_mapping.long()
     if found := _first((slots < -1) | (slots >= usable_slots(write))):
         raise IndexFault("slot", -1, found[0], int(slots[found]))
 
