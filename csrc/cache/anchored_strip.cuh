@@ -1,8 +1,6 @@
 // A strip of the anchored cache's keys in shared memory, with a copy of its page's anchor.
 #pragma once
 
-#include <bit>
-
 #include "cache/strip.cuh"
 
 namespace quire {
@@ -10,33 +8,47 @@ namespace quire {
 template <int kColumns>
 struct AnchoredStrip {
   static constexpr int kBlocks = kColumns / Anchored::kBlock;
-  static constexpr int kDown = 8 / std::bit_ceil(unsigned(kBlocks));  // Rows of one copy.
+  static constexpr int kAcross = 3 * kBlocks;  // Chunks of a row.
 
-  // Rows are three chunks apart, so a chunk of eight consecutive rows covers all banks.
-  uint4 codes[kBlocks][kStripKeys][3];
+  uint4 memory[kStripKeys * kAcross];
   uint32_t factors[kBlocks][kStripKeys];  // A step and a share, as fp16.
   uint4 anchor[kColumns / 8];
 
-  // One copy takes whole rows, which follow each other in a page: it asks L2 for whole lines.
+  // Rows follow each other as in a page, so that a line of the cache fills a line here. Swizzled
+  // within it, a chunk of eight consecutive rows covers all banks.
+  QUIRE_DEVICE uint4& codes(unsigned row, unsigned chunk) {
+    constexpr unsigned kSpan = even_factor(kBlocks, 8);
+    return memory[(row * kAcross + chunk) ^ row / (8 / kSpan) % kSpan];
+  }
+
   template <class Source>
   QUIRE_DEVICE void fetch(const Source& source, unsigned lane) {
-    constexpr unsigned kAcross = 3 * kBlocks;
-    const unsigned row = lane / kAcross, block = lane % kAcross / 3;
-    if (row < kDown) {
-      const char* from = source.data + uint64_t(row) * source.stride + lane % kAcross * 16;
-#pragma unroll(kDown > 1 ? 8 : 4)  // Sixteen addresses at once would spill.
-      for (int down = 0; down < kStripKeys; down += kDown) {
-        ptx::copy_async<16>(&codes[block][row + down][lane % 3],
-                            from + uint64_t(down) * source.stride,
-                            source.live(row + down, Anchored::kBlock * block));
-      }
+    fetch_keys(source, lane);
+    fetch_anchor(source, lane, kStripKeys);
+  }
+
+  template <class Source>
+  QUIRE_DEVICE void fetch_keys(const Source& source, unsigned lane) {
+#pragma unroll 3  // More addresses at once would spill.
+    for (unsigned first = 0; first < kStripKeys * kAcross; first += 32) {
+      const unsigned row = (first + lane) / kAcross, chunk = (first + lane) % kAcross;
+      if (kAcross % 2 && row >= kStripKeys) continue;
+      ptx::copy_async<16>(&codes(row, chunk),
+                          source.data + uint64_t(row) * source.stride + 16 * chunk,
+                          source.live(row, chunk / 3 * Anchored::kBlock));
     }
     copy_scales<kBlocks>(source, lane, [this](int row, int word) { return &factors[word][row]; });
+  }
+
+  // For the page's next `keys` keys.
+  template <class Source>
+  QUIRE_DEVICE void fetch_anchor(const Source& source, unsigned lane, int keys) {
     QUIRE_UNROLL
     for (int first = 0; first < kColumns / 8; first += 32) {
       const int chunk = first + lane;
       if (chunk >= kColumns / 8) continue;
-      ptx::copy_async<16>(&anchor[chunk], source.anchor + 16 * chunk, source.any_live(8 * chunk));
+      ptx::copy_async<16>(&anchor[chunk], source.anchor + 16 * chunk,
+                          source.any_live(keys, 8 * chunk));
     }
   }
 
@@ -51,7 +63,7 @@ struct AnchoredStrip {
       uint32_t low[3], high[3];
       QUIRE_UNROLL
       for (int i = 0; i < 3; ++i) {
-        const uint2 words = reinterpret_cast<const uint2*>(&codes[block][row][i])[half];
+        const uint2 words = reinterpret_cast<const uint2*>(&codes(row, 3 * block + i))[half];
         low[i] = words.x, high[i] = words.y;
       }
       const auto key = [&](uint2 levels, uint32_t first, uint32_t second) -> uint2 {

@@ -37,8 +37,8 @@ struct StripSource {
     return kWhole || (rows.holds(row, 1) && column < columns);
   }
 
-  QUIRE_DEVICE bool any_live(int column) const {
-    return kWhole || (rows.overlaps(0, kStripKeys) && column < columns);
+  QUIRE_DEVICE bool any_live(int keys, int column) const {
+    return kWhole || (rows.overlaps(0, keys) && column < columns);
   }
 
   // A later strip of the same page.

@@ -87,7 +87,8 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
         auto& pairs = shared.stages[warp][stage].pairs;
         float scores[Policy::kStrips * Mma::kScores] = {};
         QUIRE_UNROLL
-        for (int s = 0; s < Policy::kStrips; ++s) mma.score(scores + s * Mma::kScores, pairs[s]);
+        for (int s = 0; s < Policy::kStrips; s += Policy::kPageStrips)
+          mma.template score<Policy::kPageStrips>(scores + s * Mma::kScores, pairs + s);
         softmax.admit(scores, stream.first_key(tile));
         softmax.rescale(sums);
         softmax.weigh(scores);

@@ -54,7 +54,7 @@ struct StripPair<Anchored, kColumns> {
 
   template <class Source>
   QUIRE_DEVICE void fetch(const Source& k, const Source& v, unsigned lane) {
-    keys.fetch(k, lane);
+    keys.fetch_keys(k, lane);
     values.fetch(v, lane);
   }
 };
@@ -71,6 +71,7 @@ struct DecodePolicy {
   static constexpr bool kCrowded = Variant::kQGroup * kColumns >= 128 * 32;
   static constexpr int kStrips = sizeof(Pair) <= 5120 && !kCrowded ? 2 : 1;
   static constexpr int kWarpKeys = kStrips * kStripKeys;
+  static constexpr int kPageStrips = least(kStrips, Variant::kPageSize / kStripKeys);
 
   // Once read, a stage carries eight rows of the warp's sums to the other warps.
   union alignas(kBoxed ? 1024 : 16) Stage {

@@ -28,19 +28,24 @@ class DecodeMma {
     if constexpr (kShared) __syncthreads();
   }
 
-  // scores[0 .. kScores) += K times the queries.
-  QUIRE_DEVICE void score(float* scores, Pair& strips) const {
+  // scores += K times the queries, for kStrips strips of one page.
+  template <int kStrips>
+  QUIRE_DEVICE void score(float* scores, Pair* pairs) const {
     if constexpr (kAnchored<Format>) {
-      score_anchored<kQueryTiles, kShared>(
-          scores, strips.keys, [this](int tile, int step) { return query(tile, step); });
+      score_anchored<kQueryTiles, kShared, kStrips>(
+          scores, pairs, [this](int tile, int step) { return query(tile, step); });
     } else {
-      Operands::template each<false>(Half{strips, false}, [&](int step, const uint32_t (&a)[4]) {
-        QUIRE_UNROLL
-        for (int tile = 0; tile < kQueryTiles; ++tile) {
-          const uint2 b = query(tile, step);
-          ptx::mma<T>(scores + 4 * tile, a, b.x, b.y);
-        }
-      });
+      QUIRE_UNROLL
+      for (int s = 0; s < kStrips; ++s) {
+        Operands::template each<false>(
+            Half{pairs[s], false}, [&](int step, const uint32_t (&a)[4]) {
+              QUIRE_UNROLL
+              for (int tile = 0; tile < kQueryTiles; ++tile) {
+                const uint2 b = query(tile, step);
+                ptx::mma<T>(scores + s * kScores + 4 * tile, a, b.x, b.y);
+              }
+            });
+      }
     }
   }
 

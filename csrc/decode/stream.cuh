@@ -11,7 +11,7 @@ template <class Variant, class Format>
 class DecodeStream {
   using Policy = DecodePolicy<Variant, Format>;
   using Pair = typename Policy::Pair;
-  static constexpr int kPageKeys = least(Variant::kPageSize, Policy::kWarpKeys);
+  static constexpr int kPageKeys = Policy::kPageStrips * kStripKeys;
   static constexpr int kPages = Policy::kWarpKeys / kPageKeys;  // Of a stage.
 
  public:
@@ -94,7 +94,7 @@ class DecodeStream {
 
   // TMA takes the strips that are wholly live, and leaves the load-store unit to ldmatrix.
   QUIRE_DEVICE void fetch_page(const Piece& current, int index) {
-    constexpr int kStrips = kPageKeys / kStripKeys;
+    constexpr int kStrips = Policy::kPageStrips;
     const int lane =
         Policy::kCrowded || (kAnchored<Format> && kPages > 1) ? fresh_lane_id() : lane_id();
     const PageLookup<true>& page = pages_[index];
@@ -121,6 +121,7 @@ class DecodeStream {
       QUIRE_UNROLL
       for (int s = 0; s < kStrips; ++s)
         pairs[s].fetch(k.from(s * kStripKeys), v.from(s * kStripKeys), lane);
+      if constexpr (kAnchored<Format>) pairs->keys.fetch_anchor(k, lane, kPageKeys);
     });
   }
 
