@@ -60,7 +60,11 @@ class Contest:
 def _long(ours: str, theirs: str) -> Contest:
     """Eight layers, whose keys and values come to 20 GiB in bfloat16."""
     load = Load(64 * ((8 * K, 2 * K),))
-    return Contest(load, Engine(True, ours, 8, 22), Engine(False, theirs, 8, 22))
+
+    def engine(quire: bool, cache: str) -> Engine:
+        return Engine(quire, cache, 8, 10 if cache in ("anchored", "int4_per_token_head") else 22)
+
+    return Contest(load, engine(True, ours), engine(False, theirs))
 
 
 _draw = Random(1).randint
