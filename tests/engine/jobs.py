@@ -193,6 +193,20 @@ def transcribe(model, audios, prompt, tokens, **options):
         return [result(output) for output in llm.generate(inputs, greedy, use_tqdm=False)]
 
 
+def look(model, requests, **options):
+    """Each request is tokens and images. Returns its prompt, as vLLM expands it, and its result."""
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
+    inputs = [
+        {"prompt_token_ids": tokens} | ({"multi_modal_data": {"image": images}} if images else {})
+        for tokens, images in requests
+    ]
+    with engine(model, Run(), skip_tokenizer_init=False, **options) as llm:
+        outputs = llm.generate(inputs, greedy, use_tqdm=False)
+    return [(output.prompt_token_ids, result(output)) for output in outputs]
+
+
 def sample(model, prompt, *settings):
     """The tokens for one prompt under each of the sampling settings, in one batch."""
     from vllm import SamplingParams

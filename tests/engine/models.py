@@ -1,10 +1,12 @@
 """Small seeded models in the styles of real ones, saved as transformers saves them."""
 
+import json
 from functools import partial
 
 import numpy as np
 import torch
 import transformers as hf
+from PIL import Image
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
@@ -184,6 +186,76 @@ def hearing(name):
 
     prompt = processor.tokenizer.convert_tokens_to_ids(start)
     return audios, prompt, [partial(decoder, audio) for audio in audios]
+
+
+def seeing(folder):
+    """Saves a Gemma 3. Returns requests with images, and the model as it sees those of each."""
+    marks = dict(boi_token="<start_of_image>", eoi_token="<end_of_image>")
+    marks["image_token"] = "<image_soft_token>"
+    special = [*marks.values(), *("\n" * count for count in range(1, 5))]
+    words = [*map(str, range(VOCABULARY - len(special))), *special]
+    start, end, soft = map(words.index, marks.values())
+    tokenizer = Tokenizer(WordLevel({word: at for at, word in enumerate(words)}, unk_token="0"))
+    tokenizer.add_tokens(special)
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer, extra_special_tokens=marks)
+    pictures = hf.Gemma3ImageProcessorPil(size=dict(height=32, width=32))
+    hf.Gemma3Processor(pictures, tokenizer, image_seq_length=16).save_pretrained(folder)
+
+    torch.manual_seed(0)
+    vision = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=1)
+    config = hf.Gemma3Config(
+        text_config=COMMON | ALTERNATING,
+        vision_config=vision | dict(image_size=32, patch_size=8),
+        mm_tokens_per_image=16,
+        boi_token_index=start,
+        eoi_token_index=end,
+        image_token_index=soft,
+    )
+    model = hf.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.2)
+    # Under the names of the published checkpoints, which are those that vLLM reads.
+    weights = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): weight
+        for name, weight in model.state_dict().items()
+        if not name.startswith("lm_head")
+    }
+    model.save_pretrained(folder, state_dict=weights, save_original_format=False)
+
+    def decoder(images, ids, causal=False, **options):
+        if images:
+            options["pixel_values"] = pictures(images, return_tensors="pt").pixel_values
+        return model(ids, token_type_ids=(ids == soft).long() * (not causal), **options)
+
+    noise = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
+    a, b, c = map(Image.fromarray, noise)
+    text = [*range(10, 60)]
+    inputs = [
+        (text[:9], []),
+        ([*text[:30], start, *text[30:33], start, *text[33:]], [a, b]),
+        ([start, 7], [c]),
+    ]
+    return inputs, [partial(decoder, images) for _, images in inputs]
+
+
+def with_rswa(folder, window):
+    """Saves a Llama as the decoder of Unlimited-OCR, which has the same weights. Returns a function
+    from a prompt's length to the model in transformers, under that prompt's mask."""
+    torch.manual_seed(0)
+    config = like(hf.LlamaConfig, head_dim=32)()  # That decoder has no setting for the head size.
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.save_pretrained(folder)
+    path = folder / "config.json"
+    changes = dict(architectures=["DeepseekForCausalLM"], rswa_window=window)
+    changes |= dict(n_routed_experts=0, first_k_dense_replace=2)
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    def decoder(prompt, ids, **options):
+        keys = torch.arange(ids.shape[1])
+        behind = keys[:, None] - keys
+        visible = (behind >= 0) & ((keys < prompt) | (behind < window))
+        return model(ids, attention_mask=visible.float().log()[None, None], **options)
+
+    return lambda prompt: partial(decoder, prompt)
 
 
 def prompts(*lengths, seed=0):

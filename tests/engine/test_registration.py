@@ -294,8 +294,6 @@ def refusals(**needs):
     [
         ("use_pcp", "PCP"),
         ("use_sparse", "sparse"),
-        ("use_rswa", "R-SWA"),
-        ("use_mm_prefix", "multimodal"),
     ],
 )
 def test_what_is_not_covered_is_refused_by_name(on_cpu, need, name):

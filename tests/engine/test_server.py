@@ -16,16 +16,19 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 import torch
 import transformers as hf
+from prometheus_client.parser import text_string_to_metric_families
 
 QUESTIONS = ["What is the capital of France?", "Name three colours. " * 20]
 TOKENS = 12
 SMALL = ["--max-model-len=512", "--max-num-seqs=8", "--max-num-batched-tokens=64"]
+ODD_NAME = 'a"b\\c} 1\n# d'
 SABOTEUR = "--worker-extension-cls=tests.engine.workers.Saboteur"
 
 
 @contextmanager
 def server(model, environment, log, *flags):
-    """Yields the process, and a function from a question to its greedy answer."""
+    """Yields the process, and a function from a question to its greedy answer. The function's
+    `scrape` returns the samples of /metrics."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, opener = f"http://127.0.0.1:{port}", build_opener(ProxyHandler({}))
@@ -44,6 +47,12 @@ def server(model, environment, log, *flags):
         with opener.open(request, timeout=300) as response:
             return json.load(response)["choices"][0]
 
+    def scrape():
+        with opener.open(f"{url}/metrics", timeout=60) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return [sample for family in families for sample in family.samples]
+
+    ask.scrape = scrape
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
@@ -75,17 +84,36 @@ def assert_a_bad_id_stops_it(process, ask, order, bad_id, log):
     assert f"block_table[0, 0] is {bad_id}" in log.read_text()
 
 
+def quire_metrics(ask, model_name):
+    """By name, or for layers by tier."""
+    samples = ask.scrape()
+    assert any(sample.name == "vllm:num_requests_running" for sample in samples)
+    ours = [sample for sample in samples if sample.name.startswith("quire:")]
+    for sample in ours:
+        assert sample.labels.items() >= dict(model_name=model_name, engine="0", rank="0").items()
+    return {each.labels.get("tier", each.name.removeprefix("quire:")): each.value for each in ours}
+
+
 def test_flag_serves_transformers_tokens_until_a_bad_id(real_model, environment, tmp_path):
     log, order = tmp_path / "log", tmp_path / "order"
     flags = ["--attention-backend", "QUIRE", "--dtype=float32", *SMALL, SABOTEUR]
-    flags += [f"--kv-cache-memory-bytes={256 << 20}"]
+    flags += [f"--kv-cache-memory-bytes={256 << 20}", f"--served-model-name={ODD_NAME}"]
     environment |= {"CUDA_VISIBLE_DEVICES": "", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     environment |= {"TEST_BAD_ID": str(order)}
     with server(real_model, environment, log, *flags) as (process, ask):
+        before = quire_metrics(ask, ODD_NAME) or quire_metrics(ask, ODD_NAME)  # It may be late.
         with ThreadPoolExecutor() as clients:
             answers = list(clients.map(ask, QUESTIONS))
+        time.sleep(1)  # Until then, a scrape may get the last one's answer.
+        after = quire_metrics(ask, ODD_NAME)
         assert_a_bad_id_stops_it(process, ask, order, 1 << 30, log)
     assert log.read_text().count("serves 30 of 30 attention layers with") == 1
+    counters = ("fallback_calls", "index_faults", "keys_seen", "keys_read", "saturated_values")
+    zeros = dict.fromkeys(["hopper", "portable", "other", *(f"{n}_total" for n in counters)], 0)
+    assert before == zeros | {"torch": 30}
+    calls = after["fallback_calls_total"]  # In a step, each layer writes and attends.
+    assert calls >= 60 * TOKENS and calls % 60 == 0
+    assert after == before | {"fallback_calls_total": calls}
 
     tokenizer = hf.AutoTokenizer.from_pretrained(real_model)
     model = hf.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)

@@ -140,6 +140,41 @@ def test_plans_are_kept_only_for_the_same_tensors_and_sizes(on_cpu, saved):
     assert on_cpu(steps_in_turn, saved("llama")[0]) == [False, True, False, False, False]
 
 
+def counts(folder):
+    from unittest import mock
+
+    from vllm import SamplingParams
+
+    from tests import simulator
+
+    options = dict(dtype="bfloat16", kv_cache_dtype="fp8", block_size=PAGE, max_num_seqs=32)
+    prefix, settings = models.prompts(256)[0], SamplingParams(max_tokens=1)
+    with (
+        simulator.installed("hopper", sm_count=1),
+        mock.patch("vllm.v1.worker.cpu_worker.CPUWorker._should_warm_up_model", return_value=True),
+        jobs.engine(folder, jobs.Run(), **options) as llm,
+    ):
+        found = llm.collective_rpc("quire_counts")
+        for tails, scale in (([3], 1.0), (range(4, 36), 1e-4)):
+            jobs.load_scales(scale, 1.0, llm)
+            prompts = [{"prompt_token_ids": [*prefix, tail]} for tail in tails]
+            llm.generate(prompts, settings, use_tqdm=False)
+            llm.llm_engine.engine_core.get_output()  # A server's loop takes this idle step.
+            found += llm.collective_rpc("quire_counts")
+    return found
+
+
+def test_a_worker_counts_shared_keys_and_saturated_values_but_not_its_warm_up(on_cpu, saved):
+    start, alone, shared = on_cpu(counts, saved("llama")[0])
+    assert start["layers"] == dict(hopper=2, portable=0, torch=0, other=0)
+    keys = [(each["keys_seen"], each["keys_read"]) for each in (start, alone, shared)]
+    assert keys == [(0, 0), (257, 257), (33 * 257, 257 + 256 + 32)]
+    assert start["saturated_values"] == alone["saturated_values"] == 0
+    written = 32 * 2 * KV_HEADS * SIZE  # Tokens, layers, and the numbers in a token's keys.
+    assert 0.9 * written < shared["saturated_values"] <= written
+    assert shared["fallback_calls"] == shared["index_faults"] == 0
+
+
 def graph_support(folder, **options):
     from tests import simulator
 

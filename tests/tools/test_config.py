@@ -26,6 +26,22 @@ LLAMA = hf(
 )
 GEMMA3 = hf("gemma3", "Gemma3ForConditionalGeneration", text_config={"num_hidden_layers": 2})
 GEMMA4 = hf("gemma4_text", "Gemma4ForCausalLM")
+GEMMA4_IMAGES = hf(
+    "gemma4",
+    "Gemma4ForConditionalGeneration",
+    text_config={"num_hidden_layers": 2, "use_bidirectional_attention": "vision"},
+    vision_config={"num_hidden_layers": 1},
+)
+RNJ1 = hf(
+    "llama",
+    "Rnj1ForCausalLM",
+    layer_types=["chunked_attention", "full_attention"],
+    sliding_window=64,
+    query_pre_attn_scalar=128,
+    hidden_activation="gelu_pytorch_tanh",
+    final_logit_softcapping=None,
+)
+NOT_LATENT = dict(num_hidden_layers=2, qk_nope_head_dim=0, qk_rope_head_dim=0, kv_lora_rank=0)
 HYBRID = hf("qwen3_5_text", "Qwen3_5ForCausalLM", num_hidden_layers=4, mtp_num_hidden_layers=1)
 DEEPSEEK = hf("deepseek_v3", "DeepseekV3ForCausalLM")
 GLM_SPARSE = hf("glm_moe_dsa", "GlmMoeDsaForCausalLM")
@@ -128,6 +144,13 @@ def lines(text):
             "8,256,64,T,T,F 8,512,64,T,F,F",
             "bf16:nvfp4",
         ),
+        (
+            GEMMA3,
+            "--skip-tokenizer-init",
+            "256,T,F,T,F,F,F 256,T,T,T,F,F,F",
+            "8,256,64,F,T,F 8,256,64,T,T,F",
+            "bf16",
+        ),
         (hf("gpt_oss", "GptOssForCausalLM"), "", "64,T,T,T,T,F,F", "8,64,64,T,T,T", "bf16"),
         (hf("bloom", "BloomForCausalLM"), "", "64,T,T,F,F,F,F", "8,64,64,T,F,F", "bf16"),
         # vLLM enlarges its blocks until a page holds a linear layer's state.
@@ -183,6 +206,34 @@ def test_a_latent_model_needs_no_decode_line(
     assert configure(config, *options.split()).covered
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        GEMMA3,
+        GEMMA4_IMAGES,
+        RNJ1,
+        LLAMA | {"architectures": ["Step1ForCausalLM"]},
+        hf("unlimited-ocr", "UnlimitedOCRForCausalLM", language_config=NOT_LATENT),
+    ],
+    ids=lambda config: config["architectures"][0],
+)
+def test_the_default_build_covers_models_with_other_masks(config, configure, save, monkeypatch):
+    from tokenizers import Tokenizer
+    from tokenizers.models import WordLevel
+
+    words = Tokenizer(WordLevel({"0": 0, "<image>": 1}, unk_token="0"))
+    words.save(f"{save(config)}/tokenizer.json")
+    variants = read_prefill(PRESETS / "chunk_prefill_default.conf")
+    variants += read_decode(PRESETS / "paged_decode_default.conf")
+    kernels = [Kernel(0, "hopper", variant, "bf16") for variant in variants]
+    monkeypatch.setattr(device, "extension", object)
+    monkeypatch.setattr(device, "compiled_kernels", lambda _: kernels)
+    # Unlimited-OCR looks up a token as it is built.
+    options = [] if config["model_type"] == "unlimited-ocr" else ["--skip-tokenizer-init"]
+    report = configure(config, "--max-num-batched-tokens=8192", *options)
+    assert report.status == 0, report
+
+
 def test_a_drafters_layers_count(configure, save):
     drafter = save(LLAMA | {"head_dim": 64, "num_hidden_layers": 1}, "drafter")
     eagle = json.dumps({"model": drafter, "method": "eagle", "num_speculative_tokens": 3})
@@ -225,6 +276,7 @@ def test_the_layers_are_those_of_a_running_engine(save, child):
         (LLAMA | {"head_dim": 96}, "--kv-cache-dtype nvfp4", "multiple of 64"),
         (hf("deepseek_v3", "DeepseekV3ForCausalLM"), "--kv-cache-dtype anchored", "kv_cache_dtype"),
         (hf("deepseek_v4", "DeepseekV4ForCausalLM"), "--kv-cache-dtype fp8", "their own backend"),
+        (hf("flint", "FlintForCausalLM"), "", "Flint requires FlashInfer"),
         (hf("mamba2", "Mamba2ForCausalLM"), "", "the model has none"),
     ],
 )

@@ -149,14 +149,18 @@ def _wrap_engine_args() -> None:
                 )
             if chosen is None:
                 self.attention_backend = _member()
+            with naming_what_is_gone():
+                from .admission import before_configuring
+
+                before_configuring()
         if _is_quire(variable):
             envs.environment_variables.setdefault(VARIABLE, lambda: os.environ.get(VARIABLE))
         config = create(self, *args, **kwargs)
         if selected(config):
             with naming_what_is_gone():
-                from .server import fail_with_the_engine
+                from .server import extend_server
 
-                fail_with_the_engine()
+                extend_server()
         elif getattr(self, "kv_cache_dtype", None) == ANCHORED.name:
             raise ValueError(
                 f"only Quire reads an {ANCHORED.name} cache: add --attention-backend {NAME}, "

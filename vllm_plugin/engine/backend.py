@@ -1,7 +1,7 @@
 """What Quire tells vLLM that it can and cannot serve."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
@@ -22,8 +22,8 @@ _ANCHORED_BLOCK_SIZE = 64
 
 
 class QuireBackend(AttentionBackend):
-    """For all but latent layers. vLLM refuses by name what is not declared here: prefill
-    context parallelism, R-SWA and bidirectional multimodal prefixes."""
+    """For all but latent layers. vLLM refuses by name what is not declared here, such as prefill
+    context parallelism."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(QUERY_DTYPES)
     supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = ["auto", *CACHE_DTYPES]
@@ -115,9 +115,13 @@ class QuireBackend(AttentionBackend):
         return True
 
     @classmethod
-    def supports_combination(cls, *args: Any, **kwargs: Any) -> str | None:
-        """Limits that depend on a layer's shape are checked as the layer is made."""
-        config = get_current_vllm_config_or_none()
-        if config and config.model_config and config.model_config.is_diffusion:
-            return "diffusion models, whose causal mask differs by request, are not supported"
-        return None
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_rswa(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_alibi_sqrt(cls) -> bool:
+        return True

@@ -1,6 +1,7 @@
 """Which layers Quire will serve, and with which kernels, worked out at start-up."""
 
 from collections import Counter
+from functools import cache
 from typing import Any
 
 import torch.distributed
@@ -13,7 +14,7 @@ from vllm.platforms import current_platform
 from .. import __version__
 from ..catalog.selection import MAX_DECODE_QUERIES, Selection
 from ..core.errors import FallbackError
-from ..core.spec import FP8_DTYPES
+from ..core.spec import FP8_DTYPES, AttentionSpec
 from ..runtime.device import Device
 from . import NAME, VARIABLE, logger
 from .layers import quire_layers
@@ -84,12 +85,37 @@ def check_fp8_is_private(config: VllmConfig) -> None:
         )
 
 
-def _selections(config: VllmConfig) -> list[Selection]:
-    """Every selection that a step of any layer can meet."""
-    impls = [layer.impl for layer in quire_layers(config).values()]
-    specs = {spec: impl.device for impl in impls for spec in impl.specs}
-    lengths = (*range(1, MAX_DECODE_QUERIES + 1), config.scheduler_config.max_num_batched_tokens)
-    return [device.select(spec, length) for spec, device in specs.items() for length in lengths]
+@cache
+def _select(device: Device, spec: AttentionSpec, shortest: int, longest: int) -> list[Selection]:
+    lengths = (*range(shortest, MAX_DECODE_QUERIES + 1), max(shortest, longest))
+    return [device.select(spec, length) for length in lengths]
+
+
+def _selections(config: VllmConfig, names: list[str] | None = None) -> list[Selection]:
+    """Every selection that a step of these layers, or of any, can meet."""
+    longest = config.scheduler_config.max_num_batched_tokens
+    return [
+        selection
+        for layer in quire_layers(config, names).values()
+        for specs, shortest in ((layer.impl.specs, 1), (layer.impl.envelopes, 2))
+        for spec in specs
+        for selection in _select(layer.impl.device, spec, shortest, longest)
+    ]
+
+
+def tiers(config: VllmConfig) -> Counter[str]:
+    """This worker's attention layers. One that falls back in any step counts as "torch"."""
+    ours, counts = quire_layers(config), Counter(hopper=0, portable=0, torch=0, other=0)
+    for name in attention_layers(config):
+        selections = _selections(config, [name])
+        used = {k.tier for each in selections for k in (each.prefill, each.decode) if k}
+        if name not in ours:
+            counts["other"] += 1
+        elif any(each.gap for each in selections):
+            counts["torch"] += 1
+        else:
+            counts["hopper" if "hopper" in used else "portable"] += 1
+    return counts
 
 
 def gaps(config: VllmConfig) -> list[str]:

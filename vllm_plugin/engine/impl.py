@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.config.cache import CacheDType
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
 
 from ..api.attention import Plan, run_attention, workspace_bytes
@@ -18,6 +19,7 @@ from ..core.formats import ANCHORED, NVFP4
 from ..core.spec import AttentionSpec, dtype_of, format_of
 from . import context_parallel
 from .layers import Served, quire_layers
+from .masks import Sight
 
 CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
     "bfloat16": torch.bfloat16,
@@ -38,10 +40,12 @@ class QuireMetadata(AttentionMetadata):
     plans: dict[str, Plan]
     block_table: Tensor
     slot_mapping: Tensor  # vLLM's cross attention puts the encoder's slots here.
+    sights: dict[str, Sight] | None = None  # For the kinds whose mask needs ranges in this step.
 
 
 class QuireImpl(Served, AttentionImpl[QuireMetadata]):
     supports_dcp = can_return_lse_for_decode = True
+    chunk_lookback = -1  # See admission.py.
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
+        use_alibi_sqrt: bool = False,
         **others: Any,
     ) -> None:
         if others:
@@ -68,6 +73,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         self.alibi_slopes = (
             None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         )
+        self.alibi_sqrt = use_alibi_sqrt
         self.sinks = sinks
         self.window = sliding_window
         self.paged = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
@@ -129,6 +135,11 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         parts = zip(*masks, strict=True)
         return [max(workspace_bytes(spec, requests, device) for spec in part) for part in parts]
 
+    def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
+        """Not for partial results, which are merged afterwards, nor where vLLM's FP8 is fnuz."""
+        standard = quant_key == kFp8StaticTensorSym and quant_key.dtype == torch.float8_e4m3fn
+        return standard and self.dcp_world_size == 1
+
     def forward(
         self,
         layer: Any,
@@ -141,8 +152,10 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if output_scale is not None or output_block_scale is not None:
-            raise NotImplementedError("Quire does not quantise its output")
+        if output_block_scale is not None or (self.sharded and output_scale is not None):
+            raise NotImplementedError(
+                "Quire quantises its output only to FP8, and not under context parallelism"
+            )
         if attn_metadata is None:  # vLLM is measuring how much memory is left for the cache.
             self._reserve_workspace(layer, output.device)
             return output.zero_()
@@ -153,17 +166,23 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         block_scales = None
         if self.paged:
             key, value, block_scales = self._views(layer, kv_cache)
+        table, ranges = attn_metadata.block_table, None
+        if attn_metadata.sights and (sight := attn_metadata.sights.get(self.kinds[0])):
+            table, ranges = sight.table, sight.ranges[: len(query)]
         run_attention(
             attn_metadata.plans[self.kinds[0]],
             query,
             key,
             value,
-            block_table=attn_metadata.block_table if self.paged else None,
+            block_table=table if self.paged else None,
             out=output,
             softmax_scale=self.scale,
             softcap=self.softcap,
             alibi_slopes=self.alibi_slopes,
+            alibi_sqrt=self.alibi_sqrt,
+            key_ranges=ranges,
             sinks=self.sinks,
+            output_scale=output_scale,
             # vLLM leaves queries unquantised for Quire, but a few models fuse that step.
             q_descale=None if query.dtype == self.dtype else layer._q_scale,
             k_descale=layer._k_scale if self.quantised else None,
@@ -217,6 +236,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             v_scale=layer._v_scale if self.quantised else None,
             block_scales=block_scales,
             page_limit=self.page_limit,
+            saturated=self.saturated,
         )
 
     def _views(self, layer: Any, kv_cache: Tensor) -> _Views:
@@ -242,7 +262,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         Builders are made after the cache is sized, one per group and microbatch. vLLM makes its
         groups as large as the rarest sort of layer allows.
         """
-        if self.specs or self.reserved is not None:
+        if self.kinds or self.reserved is not None:
             return
         layers = quire_layers(self.config, sort=QuireImpl).values()
         sorts = Counter((each.attn_type, each.sliding_window) for each in layers)

@@ -23,9 +23,12 @@ class Served:
 
     page_limit: Tensor | None = None  # Set by the worker, for an extensible cache.
     reserved: Tensor | None = None  # Stands for workspaces while vLLM measures memory.
+    key_counts: Tensor | None = None  # These two are the worker's counters.
+    saturated: Tensor | None = None
 
     # Set by the metadata builder, once vLLM has settled the layer's group and block size.
     specs: tuple[AttentionSpec, ...] = ()
+    envelopes: tuple[AttentionSpec, ...] = ()  # Of a mask. Never planned for a single query.
     device: Device | None = None
 
 

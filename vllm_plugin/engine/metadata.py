@@ -18,13 +18,14 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from ..api.attention import Plan, plan_attention, renew
+from ..api.attention import Plan, plan_attention, renew, workspace_bytes
 from ..core.spec import AttentionSpec
 from ..runtime.device import device_at
 from . import coverage
 from .context_parallel import ContextLengths, refuse
 from .impl import QuireImpl, QuireMetadata
 from .layers import quire_layers
+from .masks import Blocks, ByRequest, Mask, Sight, mask_of
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,11 @@ class _Kind:
     causal: AttentionSpec
     bidirectional: AttentionSpec
     workspace: Tensor
-    impl: QuireImpl  # Any one of the layers: they have the same page limit.
+    impl: QuireImpl  # Any one of the layers: they have the same page limit and counters.
 
 
 class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
+    _cudagraph_support = AttentionCGSupport.ALWAYS  # The most. vLLM's subclasses may lower it.
     supports_draft_decode_metadata_update = True
 
     def __init__(
@@ -53,6 +55,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
 
         target = device_at(torch.empty(0, device=device).device)
         self.kinds: dict[str, _Kind] = {}
+        self.masks: dict[str, Mask] = {}  # Of the kinds that have one.
         self.context: ContextLengths | None = None
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
@@ -60,14 +63,24 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
                 _check_pages_are_runs(vllm_config)
             shape = layer.head_size_v, kv_cache_spec.block_size
             parts = {causal: impl.parts(*shape, causal) for causal in (True, False)}
-            impl.kinds = [repr(spec) for spec in parts[True]]
-            impl.specs = tuple(spec for causal in _masks(layer) for spec in parts[causal])
+            mask = mask_of(layer, parts[True][0])
+            impl.kinds = [f"{spec} {mask}" for spec in parts[True]]
+            flags = () if isinstance(mask, ByRequest) else _causal_flags(layer)
+            impl.specs = tuple(spec for causal in flags for spec in parts[causal])
+            impl.envelopes = mask.envelopes(parts[True][0]) if mask else ()
             impl.device, impl.reserved = target, None
             for part, kind in enumerate(impl.kinds):
                 if kind not in self.kinds:
                     size = impl.workspace_sizes(*shape, device)[part]
+                    for spec in impl.envelopes:
+                        size = max(size, workspace_bytes(spec, self.max_requests, device))
                     workspace = torch.empty(size, dtype=torch.uint8, device=device)
                     self.kinds[kind] = _Kind(parts[True][part], parts[False][part], workspace, impl)
+                    if mask:
+                        mask.allocate(device)
+                        self.masks[kind] = mask
+                        # A drafter's later steps lie past the prompt, and so past all blocks.
+                        self.supports_draft_decode_metadata_update &= isinstance(mask, Blocks)
             if impl.sharded and self.context is None:
                 refuse({"a cache that every rank holds whole": not kv_cache_spec.dcp_sharded})
                 self.context = ContextLengths(vllm_config, device)
@@ -79,8 +92,25 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
     def get_cudagraph_support(
         cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
     ) -> AttentionCGSupport:
-        """Kernels replay with any lengths. The fallback reads lengths on the host, and cannot."""
-        return AttentionCGSupport.NEVER if coverage.gaps(vllm_config) else AttentionCGSupport.ALWAYS
+        """Kernels replay with any lengths. The fallback reads lengths on the host, and cannot.
+
+        Graphs are captured without the ranges of blocks, so they must not serve prompts.
+        """
+        if coverage.gaps(vllm_config):
+            return AttentionCGSupport.NEVER
+        impls = [layer.impl for layer in quire_layers(vllm_config).values()]
+        if any(impl.specs and impl.envelopes for impl in impls):
+            decodes = AttentionCGSupport.UNIFORM_BATCH
+            return min(decodes, cls._cudagraph_support, key=lambda support: support.value)
+        return cls._cudagraph_support
+
+    @classmethod
+    def get_varlen_cudagraph_max_query_len(
+        cls, vllm_config: VllmConfig, kv_cache_spec: KVCacheSpec
+    ) -> int | None:
+        support = cls.get_cudagraph_support(vllm_config, kv_cache_spec)
+        uniform = support == AttentionCGSupport.UNIFORM_BATCH
+        return ragged_decode_bound(vllm_config) if uniform else None
 
     def _query_bound(self, max_query_len: int) -> int:
         """The max_seqlen_q to plan with, which must be the same at capture and at replay.
@@ -103,8 +133,6 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         step = common_attn_metadata
         if common_prefix_len:
             raise NotImplementedError("Quire does not support cascade attention")
-        if not isinstance(step.causal, bool):
-            raise NotImplementedError("Quire does not support a causal mask chosen by request")
         if self.context:
             self.context.update(step)
         bound = self._query_bound(step.max_query_len)
@@ -112,37 +140,60 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         # tensors alive, so their addresses identify them.
         addresses = step.query_start_loc.data_ptr(), step.seq_lens.data_ptr()
         table = step.block_table_tensor[: step.num_reqs]
-        inputs = addresses, table.data_ptr(), table.shape, step.num_reqs, step.causal, bound
+        causal = step.causal if isinstance(step.causal, bool) else None
+        sights = self._sights(step) if self.masks else None
+        specs = {key: sight.spec for key, sight in sights.items()} if sights else None
+        inputs = addresses, table.data_ptr(), table.shape, step.num_reqs, causal, bound, specs
         if inputs == self.inputs:
             for plan in self.plans.values():
                 renew(plan)
         else:
-            self.plans = {key: self._plan(kind, step, bound) for key, kind in self.kinds.items()}
+            self.plans = {
+                key: self._plan(kind, step, bound, sights.get(key) if sights else None)
+                for key, kind in self.kinds.items()
+            }
             self.inputs = inputs
-        return QuireMetadata(self.plans, table, step.slot_mapping)
+        return QuireMetadata(self.plans, table, step.slot_mapping, sights)
+
+    def _sights(self, step: CommonAttentionMetadata) -> dict[str, Sight]:
+        found = {key: mask.sight(self.kinds[key].causal, step) for key, mask in self.masks.items()}
+        return {key: sight for key, sight in found.items() if sight}
 
     def update_draft_decode_metadata(self, metadata: QuireMetadata) -> None:
         """A drafter has advanced the lengths in its graph."""
         for plan in metadata.plans.values():
             renew(plan)
 
-    def _plan(self, kind: _Kind, step: CommonAttentionMetadata, bound: int) -> Plan:
-        spec = kind.causal if step.causal else kind.bidirectional
+    def _plan(
+        self, kind: _Kind, step: CommonAttentionMetadata, bound: int, sight: Sight | None
+    ) -> Plan:
+        if sight:
+            spec, lengths, table = sight.spec, sight.lengths, sight.table
+            if not spec.causal:  # One query would need a decode kernel, which few builds have.
+                bound = max(bound, 2)
+        elif isinstance(step.causal, bool):
+            spec = kind.causal if step.causal else kind.bidirectional
+            lengths = self.context.lengths if self.context else step.seq_lens
+            table = step.block_table_tensor
+        else:
+            raise NotImplementedError(
+                "Quire takes a causal flag by request only in diffusion models"
+            )
         paged = spec.block_size is not None
         # Some model states pass these padded, whatever num_reqs says.
         offsets = step.query_start_loc[: step.num_reqs + 1]
-        lengths = (self.context.lengths if self.context else step.seq_lens)[: step.num_reqs]
         # Only chunked local attention, which is never captured, has more requests than vLLM does.
         fits = step.num_reqs <= self.max_requests
         return plan_attention(
             spec,
             offsets,
             bound,
-            seqused_k=lengths if paged else None,
+            seqused_k=lengths[: step.num_reqs] if paged else None,
             cu_seqlens_k=None if paged else offsets,
-            block_table=step.block_table_tensor if paged else None,
+            block_table=table if paged else None,
             workspace=kind.workspace if fits else None,
             page_limit=kind.impl.page_limit,
+            key_counts=kind.impl.key_counts,
         )
 
 
@@ -154,7 +205,7 @@ def ragged_decode_bound(config: VllmConfig) -> int:
     return max_decode_query_len(config) if adaptive or config.parallel_config.use_ubatching else 1
 
 
-def _masks(layer: Any) -> tuple[bool, ...]:
+def _causal_flags(layer: Any) -> tuple[bool, ...]:
     """The values of `causal` that the layer's steps will have."""
     if layer.attn_type != AttentionType.DECODER or isinstance(layer, PrefillPrefixLMAttention):
         return (False,)

@@ -1,4 +1,7 @@
-"""`vllm serve` exits with 0 when its engine dies, so nothing would restart it after a fault."""
+"""What Quire adds to vLLM's HTTP server: its metrics, and an exit status.
+
+`vllm serve` exits with 0 when its engine dies, so nothing would restart it after a fault.
+"""
 
 import sys
 from collections.abc import Awaitable
@@ -7,19 +10,22 @@ from importlib import import_module
 from typing import Any
 
 
-def fail_with_the_engine() -> None:
-    """If this process is an HTTP server, make it exit with 1 once its engine has died."""
+def extend_server() -> None:
+    """Does nothing unless this process is an HTTP server."""
     if "vllm.entrypoints.launchers.launcher" in sys.modules:
         _wrap_serve_http()
 
 
 @cache
 def _wrap_serve_http() -> None:
+    from . import metrics
+
     entry: Any = import_module("vllm.entrypoints.launchers.api_server.entry")
-    serve = entry.serve_http
+    serve, workers = entry.serve_http, metrics.join_registry()
 
     @wraps(serve)
     async def serve_http(app: Any, *args: Any, **kwargs: Any) -> Awaitable[None]:
+        metrics.refresh_when_scraped(app, workers)
         shutdown: Awaitable[None] = await serve(app, *args, **kwargs)
         # A signal drains the server, and stops the engine on purpose.
         died = app.state.engine_client.errored and not app.state.draining

@@ -8,7 +8,8 @@ import torch
 from vllm.distributed import get_pp_group
 
 from ..runtime.device import device_at
-from . import coverage, logger, refusals
+from . import admission, coverage, logger, refusals
+from .counters import Counters
 from .faults import FaultWatch
 from .layers import quire_layers
 from .page_limits import follow_commits
@@ -19,6 +20,7 @@ OVERRIDDEN = (
     "vllm.v1.attention.backend:AttentionBackend.customize_spec",
     "vllm.v1.attention.backend:AttentionBackend.get_supported_kernel_block_sizes",
     "vllm.v1.attention.backend:AttentionBackend.supports_combination",
+    "vllm.v1.attention.backend:AttentionImpl.fused_output_quant_supported",
     "vllm.v1.attention.backend:AttentionMetadataBuilder.get_cudagraph_support",
     "vllm.v1.attention.backend:AttentionMetadataBuilder.update_draft_decode_metadata",
     "vllm.v1.worker.worker_base:WorkerBase.load_model",
@@ -41,17 +43,21 @@ def extend(worker: Any) -> None:
         resolve_name(name)
     base = type(worker)
     worker.__class__ = type(base.__name__, (QuireWorker, base), {})
-    worker.fault_watch = FaultWatch(device_at(torch.empty(0, device=worker.device).device))
+    device = device_at(torch.empty(0, device=worker.device).device)
+    worker.fault_watch, worker.quire_counters = FaultWatch(device), Counters(device)
 
 
 class QuireWorker(Worker):
     fault_watch: FaultWatch
+    quire_counters: Counters
     # An earlier pipeline stage has no tokens to wait for, so it waits for this.
     _stage_done: torch.Event | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         refusals.check_indexer_can_run(self.vllm_config)
+        admission.before_building(self.vllm_config)
         super().load_model(*args, **kwargs)
+        self.quire_counters.attach(self.vllm_config)
         coverage.require_a_layer(self.vllm_config)
         coverage.check_fp8_is_private(self.vllm_config)
         refusals.check_scales(self.vllm_config)
@@ -70,10 +76,12 @@ class QuireWorker(Worker):
             self.synchronize_device()
         if fault := self.fault_watch.take():  # Made-up requests, which answer nobody.
             logger.warning("A kernel left out an entry of vLLM's warm-up: %s", fault)
+        self.quire_counters.start(self.vllm_config)
         return times
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().execute_model(*args, **kwargs)
+    def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        output = super().execute_model(scheduler_output, *args, **kwargs)
+        self.quire_counters.after_step(idle=not scheduler_output.total_num_scheduled_tokens)
         if not get_pp_group().is_last_rank and self.fault_watch.device.place.type == "cuda":
             self._stage_done = torch.Event(blocking=True)
             self._stage_done.record()
@@ -82,6 +90,16 @@ class QuireWorker(Worker):
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         return self.fault_watch.checked(super().sample_tokens(*args, **kwargs), self._stage_done)
 
+    def quire_counts(self) -> dict[str, Any]:
+        """Called by name, from the API server."""
+        return self.quire_counters.read() | {
+            "index_faults": int(self.fault_watch.fault is not None),
+            "model_name": self.model_config.served_model_name,
+            "engine": self.parallel_config.data_parallel_index,
+            "rank": self.rank,
+        }
+
     def shutdown(self) -> None:
+        self.quire_counters.close()
         self.fault_watch.close()
         super().shutdown()

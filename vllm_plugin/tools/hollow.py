@@ -108,6 +108,11 @@ class _AssumedGpu(QuireCpuPlatform):
             return super().get_attn_backend_cls(selected_backend, attn_selector_config)
         return AttentionBackendEnum.TRITON_ATTN.get_path()  # It imports with no driver.
 
+    @classmethod
+    def get_vit_attn_backend(cls, *args: Any, **kwargs: Any) -> AttentionBackendEnum:
+        """A vision tower is not Quire's, and its model may ask for a backend that needs a GPU."""
+        return AttentionBackendEnum.TORCH_SDPA
+
 
 @contextmanager
 def assumed_gpu() -> Iterator[None]:

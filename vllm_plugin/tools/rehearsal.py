@@ -28,7 +28,7 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from ..engine import coverage, refusals, selected
+from ..engine import admission, coverage, refusals, selected
 from ..engine.cpu.platform import QuireCpuPlatform
 from ..engine.layers import quire_layers
 from ..engine.metadata import QuireMetadataBuilder
@@ -65,6 +65,7 @@ def _configure(arguments: Sequence[str]) -> VllmConfig:
 def _build(config: VllmConfig) -> None:
     """The model and its drafter, whose layers enter themselves in the config."""
     init_workspace_manager(_CPU)
+    admission.before_building(config)
     model = get_model(vllm_config=config)
     speculation = config.speculative_config
     if speculation and (name := speculation.speculator_config.speculator_class):
@@ -96,9 +97,13 @@ def _start(config: VllmConfig) -> Verdict:
     for name, layer in ours.items():
         spec = pages.get(layer.kv_sharing_target_layer_name or name, unpaged)
         backend = layer.get_attn_backend()
-        builder = backend.get_builder_cls() if backend.is_mla() else QuireMetadataBuilder
+        own = backend.is_mla() or hasattr(layer, "block_pool_size")  # Pooling enlarges pages.
+        builder = backend.get_builder_cls() if own else QuireMetadataBuilder
         builder(spec, [name], config, _CPU)  # It settles the layer's specs.
     specs = dict.fromkeys(spec for layer in ours.values() for spec in layer.impl.specs)
+    # An envelope needs no decode kernel, which is what this flag tells the selection.
+    envelopes = (spec for layer in ours.values() for spec in layer.impl.envelopes)
+    specs |= dict.fromkeys(replace(spec, batch_invariant=True) for spec in envelopes)
     return Verdict(list(specs), len(ours), len(coverage.attention_layers(config)))
 
 

@@ -51,6 +51,9 @@ class QuireCpuPlatform(CpuPlatform):
         compilation.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.scheduler_config.async_scheduling = False
+        if vllm_config.model_config and vllm_config.model_config.is_mm_prefix_lm:
+            # An image's tokens see each other only if one step has them all.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.QuireCpuWorker"
         cache = vllm_config.cache_config

@@ -99,6 +99,7 @@ class LatentBuilder(Common):
             block_table=table,
             workspace=self.workspace,
             page_limit=self.impl.page_limit,
+            key_counts=self.impl.key_counts,
         )
         self._last = inputs, plan
         return plan

@@ -120,6 +120,7 @@ class LatentImpl(Served, Common):
             k_scale=scale,
             v_scale=scale,
             page_limit=self.page_limit,
+            saturated=self.saturated,
         )
 
     def attend(

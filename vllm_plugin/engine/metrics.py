@@ -1,0 +1,103 @@
+"""The workers' counters on vLLM's /metrics, fetched when it is scraped.
+
+A stat logger plugin hears nothing from workers, and turns statistics on for whoever installs it.
+Prometheus's multiprocess mode would change vLLM's own metrics, and stops at the machine's edge.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from . import logger
+
+_COUNTERS = {
+    "fallback_calls": "Calls of attention or of the cache writer that PyTorch served.",
+    "index_faults": "Bad indices that a kernel met. The first stops the engine.",
+    "keys_seen": "Keys that the requests of each plan see.",
+    "keys_read": "Keys that are read for them, a shared prefix counting once.",
+    "saturated_values": "Values that were too large for a quantised cache.",
+}
+_LABELS = "model_name", "engine", "rank"
+_FRESH_SECONDS = 1.0  # However often anyone scrapes, the engine is asked no more than this.
+_PATIENCE_SECONDS = 2.0  # It answers between steps. After this, a scrape gets the last answer.
+
+
+class Workers(Collector):
+    def __init__(self) -> None:
+        self._answers: list[dict[str, Any]] = []
+        self._asking: asyncio.Task[None] | None = None
+        self._answered_at = -_FRESH_SECONDS
+
+    def collect(self) -> Iterator[Metric]:
+        layers = GaugeMetricFamily(
+            "quire:layers", "Attention layers, by what serves them.", labels=(*_LABELS, "tier")
+        )
+        counters = {
+            name: CounterMetricFamily(f"quire:{name}", text, labels=_LABELS)
+            for name, text in _COUNTERS.items()
+        }
+        for answer in self._answers:
+            labels = [str(answer[label]) for label in _LABELS]
+            for tier, count in answer["layers"].items():
+                layers.add_metric([*labels, tier], count)
+            for name, counter in counters.items():
+                counter.add_metric(labels, answer[name])
+        yield layers
+        yield from counters.values()
+
+    async def refresh(self, client: Any) -> None:
+        if self._asking is None and time.monotonic() - self._answered_at >= _FRESH_SECONDS:
+            self._asking = asyncio.create_task(self._ask(client))
+        if self._asking is not None:
+            await asyncio.wait([self._asking], timeout=_PATIENCE_SECONDS)
+
+    async def _ask(self, client: Any) -> None:
+        try:
+            # The client's own `collective_rpc` drops the answers of all engines but the first.
+            ask = client.engine_core.call_utility_all_async
+            engines = await ask("collective_rpc", "quire_counts")
+            self._answers = [answer for workers in engines for answer in workers]
+        except Exception as error:  # vLLM's own metrics must outlive its engine.
+            logger.warning("Quire's metrics are stale, as the workers did not answer: %s", error)
+        finally:
+            self._asking, self._answered_at = None, time.monotonic()
+
+
+class _BeforeScrape:
+    """ASGI middleware: a collector is called synchronously, and cannot wait for the engine."""
+
+    def __init__(self, app: Any, workers: Workers, client: Any) -> None:
+        self.app, self.workers, self.client = app, workers, client
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "http" and scope["path"].endswith(("/metrics", "/metrics/")):
+            await self.workers.refresh(self.client)
+        await self.app(scope, receive, send)
+
+
+def join_registry() -> Workers:
+    """Before the app is built. With several API servers, each makes a registry of its own then."""
+    route: Any = import_module("vllm.entrypoints.serve.instrumentator.metrics")
+    get, workers = route.get_prometheus_registry, Workers()
+    joined: set[object] = set()
+
+    def get_prometheus_registry() -> Any:
+        registry = get()
+        if registry not in joined:
+            registry.register(workers)
+            joined.add(registry)
+        return registry
+
+    route.get_prometheus_registry = get_prometheus_registry
+    return workers
+
+
+def refresh_when_scraped(app: Any, workers: Workers) -> None:
+    """vLLM has built the app's stack by now, so `add_middleware` would raise."""
+    stack = app.middleware_stack or app.build_middleware_stack()
+    app.middleware_stack = _BeforeScrape(stack, workers, app.state.engine_client)
