@@ -31,15 +31,16 @@ struct LatentPolicy {
   static constexpr int kQueryTiles = Variant::kRows / kCrews / 8;
   static constexpr int kThreads = 32 * kSlices * kCrews;
 
-  // A stage is about 18 KiB.
-  static constexpr int kStrips = Format::kPairs, kKeys = kStrips * kStripKeys;
+  // A stage is about 18 KiB, if the sums leave registers for a second strip's scores.
+  static constexpr int kStrips = kQueryTiles < 3 ? Format::kPairs : 1, kKeys = kStrips * kStripKeys;
   using Stage = LatentStrip<Format>[kStrips];
 
   // What each slice adds to a crew's scores, and then what the rotary columns add.
   using Addends = float4[kSlices + 1][kStrips][kQueryTiles][32];
 
   static constexpr int kStages =
-      least<int>(4, (ptx::kPortableSharedBytes - 1024 - kCrews * sizeof(Addends)) / sizeof(Stage));
+      least<int>(4 * Format::kPairs / kStrips,
+                 (ptx::kPortableSharedBytes - 1024 - kCrews * sizeof(Addends)) / sizeof(Stage));
 };
 
 }  // namespace quire::portable
