@@ -86,11 +86,14 @@ struct DecodePolicy {
   // More bytes in flight than fill the bus only lengthen every other read. Small stages take the
   // most instructions a byte, and more warps help to issue them, where registers allow.
   static constexpr bool kSmall = sizeof(Stage) < 6144;
-  static constexpr bool kLean =
-      (kAnchored<Format> ? kColumns <= 128 : kSmall) && Variant::kQGroup == 8;
+  static constexpr bool kLean = kSmall && Variant::kQGroup == 8;
+  static constexpr int kLeanWarps = kAnchored<Format> ? 8 : 6;
   static constexpr int kWarps =
-      kLean ? 6 : least<int>(4, (kSharedQueries ? 44 : 48) * 1024 / sizeof(Stage));
-  static constexpr int kStages = kSmall || kWarps == 1 ? 3 : 2;
+      kLean ? kLeanWarps : least<int>(4, (kSharedQueries ? 44 : 48) * 1024 / sizeof(Stage));
+
+  // An anchored stage takes so long to unpack that the bus idles unless two more are in flight.
+  static constexpr bool kDeep = kAnchored<Format> && Variant::kQGroup == 8 && sizeof(Stage) <= 8192;
+  static constexpr int kStages = kSmall || kDeep || kWarps == 1 ? 3 : 2;
   static constexpr int kKeys = kWarps * kWarpKeys;
 
   // The stream is at most kStages pieces ahead of the arithmetic.
