@@ -27,6 +27,7 @@ from vllm_plugin.tools.bench.results import Row, good_times, method
 KERNELS, ENGINE, LONG = "h100.json", "h100-engine.json", "h100-engine-long.json"
 HEAD_MAJOR, PORTABLE = "h100-head-major.json", "h100-portable.json"
 INVARIANT = "h100-batch-invariant.json"
+SMALL_ROWS, ANCHORED_ENGINE = "h100-anchored-latent.json", "h100-engine-anchored.json"
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
 
@@ -55,7 +56,7 @@ _UNMEASURED = "Not measured."
 
 
 def read(folder: Path) -> Files:
-    names = (KERNELS, ENGINE, LONG, HEAD_MAJOR, PORTABLE, INVARIANT)
+    names = (KERNELS, ENGINE, LONG, HEAD_MAJOR, PORTABLE, INVARIANT, SMALL_ROWS, ANCHORED_ENGINE)
     return {name: json.loads((folder / name).read_bytes()) for name in names}
 
 
@@ -172,7 +173,6 @@ def cache_speeds(files: Files) -> str:
 
     lines = [
         ["`fp8`", *speeds(KERNELS, "fp8")],
-        ["`anchored`", *speeds(KERNELS, "anchored")],
         ["`nvfp4`, head-major pages as in vLLM", *speeds(HEAD_MAJOR, "nvfp4")],
         ["`nvfp4`, token-major pages", *speeds(KERNELS, "nvfp4")],
     ]
@@ -182,10 +182,27 @@ def cache_speeds(files: Files) -> str:
     )
 
 
+def anchored_speeds(files: Files) -> str:
+    grouped = by_group(files[SMALL_ROWS]["rows"])
+    lines = []
+    for rows in zip(grouped["anchored"], grouped["fp8"], strict=True):
+        ours, fp8 = (good_times(row["outcomes"])[QUIRE] for row in rows)
+        lines.append([rows[0]["name"], _us(ours), _us(fp8), _times(fp8 / ours)])
+    header = ["Workload", "Anchored, us", "FP8, us", "Ratio"]
+    return f"{_table(header, lines)}\n\n{_source(files, SMALL_ROWS)}"
+
+
+def latent(files: Files) -> str:
+    rows = [row for row in files[SMALL_ROWS]["rows"] if row["group"] in _LATENT_GROUPS]
+    own = {SMALL_ROWS: files[SMALL_ROWS] | {"rows": rows}}
+    means = groups(own, SMALL_ROWS).removesuffix(_source(own, SMALL_ROWS))
+    return means + every_row(own, SMALL_ROWS)
+
+
 def served(files: Files, name: str) -> list[dict[str, Any]]:
-    """The loads that both engines finished: the long ones from their file, and the others."""
+    """The loads that both engines finished: the long ones from their files, and the others."""
     rows = (row for row in files[name]["rows"] if row["ratio"])
-    return [row for row in rows if row["load"].startswith("long") == (name == LONG)]
+    return [row for row in rows if row["load"].startswith("long") == (name != ENGINE)]
 
 
 def _layers(row: Mapping[str, Any]) -> str:
@@ -248,6 +265,9 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "kernel-headline": kernel_headline,
     "engine": engine,
     "engine-long": partial(engine, name=LONG),
+    "engine-anchored": partial(engine, name=ANCHORED_ENGINE),
+    "anchored": anchored_speeds,
+    "latent": latent,
     "kernels": kernels,
     "every-row": every_row,
     "overheads": overheads,

@@ -62,7 +62,7 @@ def _long(ours: str, theirs: str) -> Contest:
     load = Load(64 * ((8 * K, 2 * K),))
 
     def engine(quire: bool, cache: str) -> Engine:
-        return Engine(quire, cache, 8, 10 if cache in ("anchored", "int4_per_token_head") else 22)
+        return Engine(quire, cache, 8, 8 if cache in ("anchored", "int4_per_token_head") else 22)
 
     return Contest(load, engine(True, ours), engine(False, theirs))
 

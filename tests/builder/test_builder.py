@@ -168,7 +168,7 @@ def test_the_toolkit_is_cuda_homes_or_the_first_new_enough(tmp_path, monkeypatch
     assert find_toolkit() == toolkit.Toolkit(new, (13, 0))
 
 
-@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 19), ("8.0 12.0", 0)])
+@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 21), ("8.0 12.0", 0)])
 def test_only_a_build_for_hopper_has_its_units(listed, hopper_units, cuda_home, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     tiers = [unit.tier for unit in recipe_from_environment().units]
