@@ -105,12 +105,12 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   static QUIRE_DEVICE void fetch_queries(const AttentionParams& params, const Piece& piece,
                                          Shared& shared, int first_row) {
 #pragma unroll 1
-    for (int row = first_row + lane_id() / 4; row < first_row + 16 * kWarpTiles; row += 8) {
+    for (int row = first_row + fresh_lane_id() / 4; row < first_row + 16 * kWarpTiles; row += 8) {
       const QueryRow query(params.layer.prefill(), piece, row);
       const int token = query.exists ? token_of<Variant::kMayGroup>(params, piece, query.down).row
                                      : params.tokens;
       const char* from = params.q.row(0, token, query.head);
-      for (int chunk = lane_id() % 4; chunk < kDepth / 8; chunk += 4) {
+      for (int chunk = fresh_lane_id() % 4; chunk < kDepth / 8; chunk += 4) {
         ptx::copy_async<16>(shared.q.chunk(row, chunk), from + 16 * chunk,
                             token < params.tokens && 8 * chunk < params.layer.head_size);
       }
