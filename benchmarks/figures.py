@@ -28,6 +28,7 @@ KERNELS, ENGINE, LONG = "h100.json", "h100-engine.json", "h100-engine-long.json"
 HEAD_MAJOR, PORTABLE = "h100-head-major.json", "h100-portable.json"
 INVARIANT = "h100-batch-invariant.json"
 SMALL_ROWS, ANCHORED_ENGINE = "h100-anchored-latent.json", "h100-engine-anchored.json"
+REGISTRY = "registry.json"
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
 
@@ -57,7 +58,7 @@ _UNMEASURED = "Not measured."
 
 def read(folder: Path) -> Files:
     names = (KERNELS, ENGINE, LONG, HEAD_MAJOR, PORTABLE, INVARIANT, SMALL_ROWS, ANCHORED_ENGINE)
-    return {name: json.loads((folder / name).read_bytes()) for name in names}
+    return {name: json.loads((folder / name).read_bytes()) for name in (*names, REGISTRY)}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
@@ -256,6 +257,20 @@ def kernel_headline(files: Files) -> str:
     return _wrapped(" ".join(sentences)) or _UNMEASURED
 
 
+def architectures(files: Files) -> str:
+    results = files[REGISTRY]
+    names: dict[tuple[str, str], list[str]] = {}
+    for row in results["rows"]:
+        cause = "" if row["outcome"] == "unbuilt" else " ".join(row["detail"].split())
+        names.setdefault((row["outcome"], cause), []).append(row["architecture"])
+    lines = [[*key, ", ".join(names[key]), str(len(names[key]))] for key in sorted(names)]
+    return (
+        f"{_table(['Outcome', 'Cause', 'Architectures', 'Count'], lines, 3)}\n\n"
+        f"From `{REGISTRY}`: the {len(results['rows'])} of vLLM {results['vllm']}'s "
+        f"{results['registered']} architectures that transformers {results['transformers']} has."
+    )
+
+
 def _wrapped(text: str) -> str:
     return fill(text, 120, break_on_hyphens=False)
 
@@ -268,6 +283,7 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "engine-anchored": partial(engine, name=ANCHORED_ENGINE),
     "anchored": anchored_speeds,
     "latent": latent,
+    "architectures": architectures,
     "kernels": kernels,
     "every-row": every_row,
     "overheads": overheads,

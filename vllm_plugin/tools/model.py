@@ -37,25 +37,25 @@ def serve_options(args: argparse.Namespace) -> list[str]:
     return [*options, *(["--trust-remote-code"] * args.trust_remote_code), *args.serve_options]
 
 
-def _enter() -> None:
+def enter() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to stdout, where the report goes.
     os.environ[engine.VARIABLE] = engine.NAME
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 
-def _rehearse(arguments: Sequence[str]) -> "Verdict":
+def rehearse(arguments: Sequence[str]) -> "Verdict":
     try:
         engine.check_vllm()
         with engine.naming_what_is_gone():
-            from .rehearsal import rehearse
+            from . import rehearsal
     except RuntimeError as error:
         raise ValueError(str(error)) from error
-    return rehearse(arguments)
+    return rehearsal.rehearse(arguments)
 
 
 def _child() -> ProcessPoolExecutor:
     """vLLM patches torch, and the rehearsal patches vLLM: `quire bench` must time neither."""
-    return ProcessPoolExecutor(1, get_context("spawn"), _enter)
+    return ProcessPoolExecutor(1, get_context("spawn"), enter)
 
 
 def ask_vllm(args: argparse.Namespace) -> "Verdict":
@@ -63,6 +63,6 @@ def ask_vllm(args: argparse.Namespace) -> "Verdict":
         raise ValueError(f"a model's layers come from vLLM, which is missing: run {engine.REMEDY}")
     with _child() as child:
         try:
-            return child.submit(_rehearse, [args.model, *serve_options(args)]).result()
+            return child.submit(rehearse, [args.model, *serve_options(args)]).result()
         except BrokenProcessPool as error:
             raise ValueError(f"the process in which vLLM built {args.model} died") from error
