@@ -4,7 +4,6 @@ An architecture is built from transformers' default config for it, with no weigh
 """
 
 import argparse
-import json
 import re
 import signal
 import sys
