@@ -200,9 +200,11 @@ def run_attention(
     validating = validation.wanted(validate, device)
     if validating:
         _validate(plan, call)
-        validation.check_scales(output_scale=output_scale)
         validation.check_scales(
-            q_descale=call.q_descale, k_descale=call.k_descale, v_descale=call.v_descale
+            output_scale=output_scale,
+            q_descale=call.q_descale,
+            k_descale=call.k_descale,
+            v_descale=call.v_descale,
         )
     if plan.launcher.gap:
         device.allow_fallback(plan.launcher.gap)

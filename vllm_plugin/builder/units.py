@@ -9,8 +9,9 @@ from ..catalog.variants import (
     LatentVariant,
     PrefillVariant,
     Variant,
+    latent_kernels_read,
 )
-from ..core.formats import DS_MLA, E4M3, FORMATS, Format
+from ..core.formats import DS_MLA, FORMATS, Format
 
 DEFAULT_DTYPES = (
     "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,bf16:anchored,fp16:fp8_e4m3,"
@@ -85,7 +86,7 @@ def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
 
 def _reads(variant: Variant, format: Format) -> bool:
     if isinstance(variant, LatentVariant):
-        return not format.quantised or format is E4M3 or (format is DS_MLA and variant.sparse)
+        return latent_kernels_read(format, variant.sparse)
     if format.latent:
         return False
     paged = not isinstance(variant, PrefillVariant) or variant.paged

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.formats import DS_MLA, E5M2
 from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
 from .variants import (
     HEAD_SIZES,
@@ -14,6 +13,7 @@ from .variants import (
     LatentVariant,
     PrefillVariant,
     Variant,
+    latent_kernels_read,
     qgroups_for,
 )
 
@@ -130,7 +130,7 @@ def _select_latent(
 ) -> Selection:
     if spec.batch_invariant:
         return Selection(gap="the latent kernels are not batch invariant")
-    if spec.format is E5M2 or (spec.format is DS_MLA and not spec.sparse):
+    if not latent_kernels_read(spec.format, spec.sparse):
         return Selection(gap=f"no such latent kernel reads {spec.format.name}: use fp8_e4m3")
 
     def by_rows(prefill: bool) -> dict[int, Kernel]:
