@@ -28,7 +28,7 @@ KERNELS, ENGINE, LONG = "h100.json", "h100-engine.json", "h100-engine-long.json"
 HEAD_MAJOR, PORTABLE = "h100-head-major.json", "h100-portable.json"
 INVARIANT = "h100-batch-invariant.json"
 SMALL_ROWS, ANCHORED_ENGINE = "h100-anchored-latent.json", "h100-engine-anchored.json"
-REGISTRY = "registry.json"
+REGISTRY, ONLINE = "registry.json", "h100-serve.json"
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
 
@@ -58,7 +58,10 @@ _UNMEASURED = "Not measured."
 
 def read(folder: Path) -> Files:
     names = (KERNELS, ENGINE, LONG, HEAD_MAJOR, PORTABLE, INVARIANT, SMALL_ROWS, ANCHORED_ENGINE)
-    return {name: json.loads((folder / name).read_bytes()) for name in (*names, REGISTRY)}
+    optional = [ONLINE] if (folder / ONLINE).exists() else []
+    return {
+        name: json.loads((folder / name).read_bytes()) for name in (*names, REGISTRY, *optional)
+    }
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
@@ -88,7 +91,8 @@ def _source(files: Files, name: str) -> str:
         parts += [f"{results['layout']}-major pages", method(results)]
         parts.append(f"the median of {results['rounds']} rounds")
     else:
-        parts.append(f"prefix caching {'on' if 'side_by_side' in results else 'off'}")
+        caching = name == ONLINE or "side_by_side" in results
+        parts.append(f"prefix caching {'on' if caching else 'off'}")
         repeats = results["repeats"]
         parts.append(f"the median of {repeats} runs" if repeats > 1 else "one run of each load")
     return f"From `{name}`: {', '.join(parts)}."
@@ -221,6 +225,30 @@ def engine(files: Files, name: str = ENGINE) -> str:
     return f"{_table(header, lines)}\n\n{_source(files, name)}"
 
 
+def online(files: Files) -> str:
+    if ONLINE not in files or not files[ONLINE]["rows"]:
+        return _UNMEASURED
+    results = files[ONLINE]
+    columns = {
+        "Tokens a second": ("output_throughput", ",.0f"),
+        "First token, ms": ("median_ttft_ms", ",.0f"),
+        "Its 99th percentile": ("p99_ttft_ms", ",.0f"),
+        "Between tokens, ms": ("median_itl_ms", ".1f"),
+        "Their 99th percentile": ("p99_itl_ms", ".1f"),
+    }
+    lines = [
+        [f"`{row['load']}`", _times(row["ratio"])]
+        + [f"{row['quire'][k]:{form}} / {row['default'][k]:{form}}" for k, form in columns.values()]
+        for row in results["rows"]
+    ]
+    return (
+        f"{_table(['Load', 'Ratio', *columns], lines)}\n\n"
+        f"Each pair is Quire / {results['backends']['default']}, and a time is the median unless "
+        f"said. The model has {results['layers']} layers of Llama 3.1 8B's shape, and dummy "
+        f"weights.\n{_source(files, ONLINE)}"
+    )
+
+
 def engine_headline(files: Files) -> str:
     rows = served(files, ENGINE)
     if not rows:
@@ -281,6 +309,7 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "engine": engine,
     "engine-long": partial(engine, name=LONG),
     "engine-anchored": partial(engine, name=ANCHORED_ENGINE),
+    "serve": online,
     "anchored": anchored_speeds,
     "latent": latent,
     "architectures": architectures,
