@@ -161,6 +161,7 @@ def _wrap_engine_args() -> None:
                 from .server import extend_server
 
                 extend_server()
+                _choose_for_drafter(config)
         elif getattr(self, "kv_cache_dtype", None) == ANCHORED.name:
             raise ValueError(
                 f"only Quire reads an {ANCHORED.name} cache: add --attention-backend {NAME}, "
@@ -169,6 +170,17 @@ def _wrap_engine_args() -> None:
         return config
 
     EngineArgs.create_engine_config = create_engine_config  # type: ignore[method-assign]
+
+
+def _choose_for_drafter(config: Any) -> None:
+    """Other drafters inherit the model's backend. DFlash and its kin would get vLLM's default."""
+    speculation, backend = config.speculative_config, config.attention_config.backend
+    if speculation is None or speculation.attention_backend is not None or not _is_quire(backend):
+        return
+    from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
+
+    if isinstance(speculation.speculator_config, DFlashSpeculatorConfig):
+        speculation.attention_backend = backend
 
 
 def _wrap_executor() -> None:

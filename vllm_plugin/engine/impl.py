@@ -18,7 +18,7 @@ from ..api.cache import anchored_views, nvfp4_views, write_kv_cache
 from ..core.formats import ANCHORED, NVFP4
 from ..core.spec import AttentionSpec, dtype_of, format_of
 from . import context_parallel
-from .layers import Served, quire_layers
+from .layers import Served, drafters_share, quire_layers
 from .masks import Sight
 
 CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
@@ -269,4 +269,5 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         block_size = self.config.cache_config.block_size
         size = sum(self.workspace_sizes(layer.head_size_v, block_size, device))
         size *= max(1, self.config.parallel_config.num_ubatches)
-        self.reserved = torch.empty(size // min(sorts.values()), dtype=torch.uint8, device=device)
+        share = size // min(sorts.values()) + drafters_share(self.config, self, size)
+        self.reserved = torch.empty(share, dtype=torch.uint8, device=device)

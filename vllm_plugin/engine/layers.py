@@ -38,3 +38,10 @@ def quire_layers(
     """The attention layers of this worker that Quire serves."""
     layers: dict[str, Any] = get_layers_from_vllm_config(config, AttentionLayerBase, names)
     return {name: x for name, x in layers.items() if isinstance(getattr(x, "impl", None), sort)}
+
+
+def drafters_share(config: VllmConfig, impl: Served, size: int) -> int:
+    """A drafter has builders of its own besides the model's, and so a further workspace of `size`
+    bytes. Each of its layers stands for a share of that."""
+    drafting = [layer.impl for layer in quire_layers(config).values() if layer.is_draft_layer]
+    return size // len(drafting) if impl in drafting else 0

@@ -13,7 +13,7 @@ from ...core.formats import DS_MLA
 from ...core.spec import AttentionSpec, dtype_of, format_of
 from .. import check_vllm
 from ..impl import CACHE_DTYPES
-from ..layers import Served, quire_layers
+from ..layers import Served, drafters_share, quire_layers
 from .prefill import prefer_quire, prompt_specs
 
 if TYPE_CHECKING:
@@ -85,9 +85,10 @@ class LatentImpl(Served, Common):
             size += workspace_bytes(spec, config.scheduler_config.max_num_seqs, device)
         layers = quire_layers(config, sort=LatentImpl).values()
         # Layers with and without an indexer of their own get a builder each, per microbatch.
-        size *= len({getattr(each, "indexer", None) is None for each in layers})
+        builders = len({getattr(each, "indexer", None) is None for each in layers})
         size *= max(1, config.parallel_config.num_ubatches)
-        self.reserved = torch.empty(size // len(layers), dtype=torch.uint8, device=device)
+        share = size * builders // len(layers) + drafters_share(config, self, size)
+        self.reserved = torch.empty(share, dtype=torch.uint8, device=device)
 
     def do_kv_cache_update(
         self,
