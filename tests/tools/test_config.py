@@ -148,7 +148,7 @@ def lines(text):
             GEMMA3,
             "--skip-tokenizer-init",
             "256,T,F,T,F,F,F 256,T,T,T,F,F,F",
-            "8,256,64,F,T,F 8,256,64,T,T,F",
+            "8,256,64,T,T,F",
             "bf16",
         ),
         (hf("gpt_oss", "GptOssForCausalLM"), "", "64,T,T,T,T,F,F", "8,64,64,T,T,T", "bf16"),
@@ -243,6 +243,16 @@ def test_a_drafters_layers_count(configure, save):
 
     mtp = ["--speculative-config.method=mtp", "--speculative-config.num_speculative_tokens=1"]
     assert configure(HYBRID, *mtp, "--force").served == 2
+
+
+def test_a_drafter_that_is_not_causal_gets_quire_too(configure, save):
+    masked = dict(mask_token_id=0, target_layer_ids=[0])
+    drafter = LLAMA | hf("qwen3", "DFlashDraftModel", num_hidden_layers=1, dflash_config=masked)
+    dflash = dict(model=save(drafter, "drafter"), method="dflash", num_speculative_tokens=3)
+    report = configure(LLAMA, "--speculative-config", json.dumps(dflash))
+    assert report.status == 1, report.error
+    assert (report.served, report.attention_layers) == (3, 3)
+    assert report.prefill == lines("128,T,F,F,F,F,F 128,T,T,F,F,F,F")
 
 
 def layers_of_a_running_engine(folder):

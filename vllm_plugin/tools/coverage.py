@@ -9,6 +9,7 @@ from ..catalog.selection import Kernel, needed_decode, needed_latent, needed_pre
 from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
 from ..runtime import device
+from .verdict import Envelope
 
 
 def _fewest(needs: Iterable[V]) -> list[V]:
@@ -33,7 +34,7 @@ def minimal_prefill(layers: Sequence[AttentionSpec]) -> list[PrefillVariant]:
 
 def minimal_decode(layers: Sequence[AttentionSpec]) -> list[DecodeVariant]:
     paged = (layer for layer in layers if layer.block_size and not layer.latent)
-    return _fewest(needed_decode(layer) for layer in paged)
+    return _fewest(needed_decode(layer) for layer in paged if not isinstance(layer, Envelope))
 
 
 def minimal_latent(layers: Sequence[AttentionSpec]) -> list[LatentVariant]:
@@ -46,7 +47,11 @@ def minimal_dtypes(layers: Sequence[AttentionSpec]) -> list[str]:
 
 def gaps(kernels: Sequence[Kernel], layers: Sequence[AttentionSpec]) -> list[str]:
     """Why PyTorch would serve a decode step or a long prompt. Empty if it never would."""
-    found = (select(kernels, layer, queries).gap for layer in layers for queries in (MAX_LENGTH, 1))
+    found = (
+        select(kernels, layer, queries).gap
+        for layer in layers
+        for queries in (MAX_LENGTH, 2 if isinstance(layer, Envelope) else 1)
+    )
     return list(dict.fromkeys(filter(None, found)))
 
 

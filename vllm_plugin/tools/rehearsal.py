@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from traceback import extract_tb, walk_tb
 from typing import NoReturn
 from unittest import mock
@@ -34,7 +34,7 @@ from ..engine.layers import quire_layers
 from ..engine.metadata import QuireMetadataBuilder
 from ..engine.platforms import honour_the_choice
 from . import hollow
-from .verdict import Verdict
+from .verdict import Envelope, Verdict
 
 _CPU = torch.device("cpu")
 _NO_GPU = (
@@ -101,9 +101,8 @@ def _start(config: VllmConfig) -> Verdict:
         builder = backend.get_builder_cls() if own else QuireMetadataBuilder
         builder(spec, [name], config, _CPU)  # It settles the layer's specs.
     specs = dict.fromkeys(spec for layer in ours.values() for spec in layer.impl.specs)
-    # An envelope needs no decode kernel, which is what this flag tells the selection.
     envelopes = (spec for layer in ours.values() for spec in layer.impl.envelopes)
-    specs |= dict.fromkeys(replace(spec, batch_invariant=True) for spec in envelopes)
+    specs |= dict.fromkeys(Envelope(**asdict(spec)) for spec in envelopes)
     return Verdict(list(specs), len(ours), len(coverage.attention_layers(config)))
 
 

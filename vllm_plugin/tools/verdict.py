@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from ..core.spec import AttentionSpec
 
 
+class Envelope(AttentionSpec):
+    """Of a mask's ranges. It is never planned for a single query, so it needs no decode kernel."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     layers: list[AttentionSpec] = field(default_factory=list)  # Quire's distinct ones, on a rank.
