@@ -22,6 +22,8 @@ ON_GPU = dict(
     gpu_memory_utilization=0.05,
     worker_cls="tests.engine.workers.Neighbour",
 )
+# Over those, for a quick start: a cache of fixed size, and no kernel compiled before its first use.
+QUICK = dict(kv_cache_memory_bytes=256 << 20, kernel_config=dict(enable_jit_warmup=False))
 
 
 @dataclass
@@ -193,18 +195,21 @@ def transcribe(model, audios, prompt, tokens, **options):
         return [result(output) for output in llm.generate(inputs, greedy, use_tqdm=False)]
 
 
-def look(model, requests, **options):
-    """Each request is tokens and images. Returns its prompt, as vLLM expands it, and its result."""
+def look(model, requests, tokens=6, **options):
+    """Each request is tokens and images. The run's one round has each prompt, as vLLM expands it,
+    and its result."""
     from vllm import SamplingParams
 
-    greedy = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
+    run = Run()
+    greedy = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
     inputs = [
-        {"prompt_token_ids": tokens} | ({"multi_modal_data": {"image": images}} if images else {})
-        for tokens, images in requests
+        {"prompt_token_ids": ids} | ({"multi_modal_data": {"image": images}} if images else {})
+        for ids, images in requests
     ]
-    with engine(model, Run(), skip_tokenizer_init=False, **options) as llm:
+    with engine(model, run, skip_tokenizer_init=False, **options) as llm:
         outputs = llm.generate(inputs, greedy, use_tqdm=False)
-    return [(output.prompt_token_ids, result(output)) for output in outputs]
+    run.rounds.append([(output.prompt_token_ids, result(output)) for output in outputs])
+    return run
 
 
 def sample(model, prompt, *settings):

@@ -1,12 +1,14 @@
 """Small seeded models in the styles of real ones, saved as transformers saves them."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
@@ -172,6 +174,32 @@ def with_latent_cache(folder, scale):
     return model
 
 
+def with_fp8_projections(folder):
+    """Saves a Llama whose output projections take FP8 with a static scale, which is what vLLM
+    fuses into attention. Returns it in transformers, rounding as they do."""
+    model = make("llama", folder)
+    weights, plain = load_file(folder / "model.safetensors"), []
+
+    def fp8(x, scale):
+        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+    for number, (name, module) in enumerate(model.named_modules()):
+        if name.endswith("o_proj"):
+            # Each layer has its own, so that using another's shows.
+            scale, input_scale = module.weight.data.abs().max() / 448, torch.tensor(number / 400)
+            weights[f"{name}.weight"] = stored = fp8(module.weight.data, scale)
+            weights |= {f"{name}.weight_scale": scale, f"{name}.input_scale": input_scale}
+            module.weight.data = stored.float() * scale
+            module.register_forward_pre_hook(lambda _, x, s=input_scale: fp8(*x, s).float() * s)
+        elif isinstance(module, torch.nn.Linear):
+            plain.append(name)
+    save_file(weights, folder / "model.safetensors")
+    scheme = dict(quant_method="fp8", activation_scheme="static", ignored_layers=plain)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | dict(quantization_config=scheme)))
+    return model
+
+
 def hearing(name):
     """Two sounds, Whisper's prompt, and its decoder in transformers as it hears each sound."""
     processor = hf.WhisperProcessor.from_pretrained(name)
@@ -221,9 +249,10 @@ def seeing(folder):
     }
     model.save_pretrained(folder, state_dict=weights, save_original_format=False)
 
-    def decoder(images, ids, causal=False, **options):
+    def decoder(images, ids, model, causal=False, **options):
         if images:
-            options["pixel_values"] = pictures(images, return_tensors="pt").pixel_values
+            pixels = pictures(images, return_tensors="pt").pixel_values
+            options["pixel_values"] = pixels.to(model.dtype)
         return model(ids, token_type_ids=(ids == soft).long() * (not causal), **options)
 
     noise = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
@@ -234,7 +263,7 @@ def seeing(folder):
         ([*text[:30], start, *text[30:33], start, *text[33:]], [a, b]),
         ([start, 7], [c]),
     ]
-    return inputs, [partial(decoder, images) for _, images in inputs]
+    return inputs, [partial(decoder, images, model=model) for _, images in inputs]
 
 
 def with_rswa(folder, window):
@@ -278,11 +307,23 @@ def assert_greedy(model, all_prompts, results):
         torch.testing.assert_close(torch.tensor(result.logprobs), best.values, atol=1e-3, rtol=0)
 
 
+def rounding_error(model, rounded, all_prompts, results):
+    """`logprob_error` of the same model in 16 bits: a yardstick that needs no second engine."""
+    echoes = [
+        replace(each, logprobs=chosen_logprobs(rounded, prompt, each.tokens).tolist())
+        for prompt, each in zip(all_prompts, results, strict=True)
+    ]
+    return logprob_error(model, all_prompts, echoes)
+
+
+def chosen_logprobs(model, prompt, tokens):
+    return logprobs(model, prompt, tokens)[range(len(tokens)), tokens]
+
+
 def logprob_error(model, all_prompts, results):
     """The mean distance from transformers' log-probabilities of the tokens that were chosen."""
     errors = [
-        logprobs(model, prompt, result.tokens)[range(len(result.tokens)), result.tokens]
-        - torch.tensor(result.logprobs)
+        chosen_logprobs(model, prompt, result.tokens) - torch.tensor(result.logprobs)
         for prompt, result in zip(all_prompts, results, strict=True)
     ]
     return float(torch.cat(errors).abs().mean())

@@ -282,7 +282,8 @@ def test_the_output_is_quantised_as_the_fusion_pass_asks(on_cpu, folder, tier):
 
 def test_gemma3_sees_images_as_transformers_does(on_cpu, tmp_path):
     inputs, decoders = models.seeing(tmp_path)
-    answers = on_cpu(jobs.look, tmp_path, inputs, block_size=16, max_num_batched_tokens=48)
+    run = on_cpu(jobs.look, tmp_path, inputs, block_size=16, max_num_batched_tokens=48)
+    (answers,) = run.rounds
     for decoder, (prompt, result) in zip(decoders, answers, strict=True):
         models.assert_greedy(decoder, [prompt], [result])
     prompt, result = answers[1]
