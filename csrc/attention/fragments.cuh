@@ -8,11 +8,28 @@
 
 namespace quire {
 
+// Rows whose entries are all in one warp, with the lanes that differ in these bits.
+template <int kLowLane, int kHighLane>
+struct WarpRows {
+  static QUIRE_DEVICE bool any(bool yes) { return __any_sync(~0u, yes); }
+
+  // Combines a value of each row over the lanes that share the row.
+  template <int kRows, class Combine>
+  static QUIRE_DEVICE void across_rows(float (&values)[kRows], Combine combine) {
+    QUIRE_UNROLL
+    for (float& value : values) {
+      QUIRE_UNROLL
+      for (int bit = kLowLane; bit <= kHighLane; bit *= 2) {
+        value = combine(value, __shfl_xor_sync(~0u, value, bit));
+      }
+    }
+  }
+};
+
 // Queries on the MMA's 16-row side, kTiles such tiles to a warp: prefill.
 template <int kTiles>
-struct QueriesDown {
-  static constexpr int kRows = 2 * kTiles;           // Of a thread.
-  static constexpr int kLowLane = 1, kHighLane = 2;  // Lanes that differ in these bits share rows.
+struct QueriesDown : WarpRows<1, 2> {
+  static constexpr int kRows = 2 * kTiles;  // Of a thread.
 
   static QUIRE_DEVICE constexpr int row(int i) { return i / 2 % kRows; }
   static QUIRE_DEVICE constexpr int offset(int i) { return i / (2 * kRows) * 8 + i % 2; }
@@ -42,9 +59,8 @@ struct QueriesDown {
 
 // Queries on the MMA's 8-column side, kTiles such tiles to a warp: decode.
 template <int kTiles>
-struct QueriesAcross {
+struct QueriesAcross : WarpRows<4, 16> {
   static constexpr int kRows = 2 * kTiles;
-  static constexpr int kLowLane = 4, kHighLane = 16;
 
   static QUIRE_DEVICE constexpr int row(int i) { return i / 4 % kTiles * 2 + i % 2; }
   static QUIRE_DEVICE constexpr int offset(int i) { return i / (4 * kTiles) * 16 + i / 2 % 2 * 8; }
@@ -52,15 +68,5 @@ struct QueriesAcross {
   static QUIRE_DEVICE int warp_row(int row) { return row / 2 * 8 + lane_id() % 4 * 2 + row % 2; }
   static QUIRE_DEVICE constexpr int entries_below(int offset) { return (offset + 7) >> 3; }
 };
-
-// Combines a value over the lanes that share a query row.
-template <class Fragment, class Combine>
-QUIRE_DEVICE float across_row(float value, Combine combine) {
-  QUIRE_UNROLL
-  for (int bit = Fragment::kLowLane; bit <= Fragment::kHighLane; bit *= 2) {
-    value = combine(value, __shfl_xor_sync(~0u, value, bit));
-  }
-  return value;
-}
 
 }  // namespace quire

@@ -48,20 +48,25 @@ class Merge {
     return {slot_row(tiling, slots.begin, row), slot_floats(tiling), slots.size(), column};
   }
 
-  // Each of decode's slots brings one block to its unit. Prefill's are larger, and share the rest.
+  // Each of decode's slots brings one block to its unit, or if they are large, a few. Prefill's
+  // share the rest.
   static QUIRE_DEVICE void merge_split_units(const AttentionParams& params, const Header& header,
                                              Range own) {
-    const int spare = int(blockIdx.x) - header.slots[kDecode], count = header.slots[kPrefill];
+    const int common = shared_merge_blocks(params.layer.decode());
+    const int each = common ? common / most(1, header.slots[kDecode]) : 1;
+    const int spare = int(blockIdx.x) - each * header.slots[kDecode],
+              count = header.slots[kPrefill];
     const Phase phase = spare < 0 ? kDecode : kPrefill;
     if (phase == kPrefill && count == 0) return;
     const Tiling& tiling = params.layer.phases[phase];
-    const int per_slot = phase == kDecode ? 1 : (gridDim.x - header.slots[kDecode]) / count;
+    const int per_slot =
+        phase == kDecode ? each : (gridDim.x - each * header.slots[kDecode]) / count;
     const int block = phase == kDecode ? blockIdx.x : spare;
     if (block >= per_slot * header.slots[phase]) return;
     const SplitUnit& split = Schedule(params).slots[tiling.first_slot + block / per_slot];
     if (split.job.rows.first.parts) return;  // A member's slots are added with its other parts.
 
-    const Range slots = phase == kDecode ? own : split.slots;
+    const Range slots = phase == kDecode && !common ? own : split.slots;
     Piece unit;
     make_unit<false>(unit, params, tiling, split.job, split.unit);
     const Range quads = {0, unit.rows.tokens * tiling.heads * (tiling.columns / 4)};

@@ -70,6 +70,14 @@ struct RowTarget {
             query.head,   piece.first_column, slot ? Destination::kSlot : Destination::kPool,
             sums};
   }
+
+  // For either.
+  template <bool kMayGroup>
+  static QUIRE_DEVICE RowTarget of(const AttentionParams& params, const Tiling& tiling,
+                                   const Piece& piece, int row) {
+    return piece.to.kind == Destination::kOutput ? result(tiling, piece, row)
+                                                 : part<kMayGroup>(params, tiling, piece, row);
+  }
 };
 
 QUIRE_DEVICE int output_bytes(const AttentionParams& params) { return params.output_scale ? 1 : 2; }

@@ -38,15 +38,21 @@ class Softcap {
   float cap_, inverse_;
 };
 
+// Of each of a thread's rows.
+template <int kRows>
+struct Totals {
+  float maximum[kRows], sum[kRows];
+};
+
+// Until `finish`, each lane has its own share of a sum.
 template <class Kernel, class Fragment>
-class Softmax {
+class Softmax : public Totals<Fragment::kRows> {
   using Variant = typename Kernel::Variant;
 
  public:
   static constexpr int kRows = Fragment::kRows;
 
-  float maximum[kRows];
-  float sum[kRows];  // Each lane's own share, until `finish`.
+  using Totals<kRows>::maximum, Totals<kRows>::sum;
 
   // `first_row` is the warp's first in the tile.
   QUIRE_DEVICE Softmax(const AttentionParams& params, const Piece& piece, int first_row)
@@ -104,11 +110,12 @@ class Softmax {
     for (int i = 0; i < kSums; ++i) sums[i] *= shrink_[Fragment::row(i)];
   }
 
-  QUIRE_DEVICE void finish() {
-    QUIRE_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      sum[r] = across_row<Fragment>(sum[r], [](float a, float b) { return a + b; });
-    }
+  // What `rescale` multiplies a row by.
+  QUIRE_DEVICE float shrink(int r) const { return raised_ ? shrink_[r] : 1; }
+
+  QUIRE_DEVICE Totals<kRows>& finish() {
+    Fragment::across_rows(sum, [](float a, float b) { return a + b; });
+    return *this;
   }
 
  private:
@@ -127,7 +134,7 @@ class Softmax {
     const int head = piece_->kv_head;
     return params_->softmax_scale * params_->q_descale.at(request, head, 1) *
            params_->k_descale.at(request, head, 1) *
-           (kScoreGain<typename Kernel::T, typename Kernel::Format> * kLog2E);
+           (kScoreGain<typename Kernel::T, typename Kernel::Format, Variant::kPhase> * kLog2E);
   }
 
   QUIRE_DEVICE bool scales_differ() const {
@@ -155,13 +162,14 @@ class Softmax {
       top[r] = __fmul_rn(top[r], tile_scale_);
       any |= top[r] - maximum[r] > kWeightLimit;
     }
-    raised_ = __any_sync(~0u, any);
+    raised_ = Fragment::any(any);
     if (!raised_) [[likely]]
       return;
+    Fragment::across_rows(top, [](float a, float b) { return fmaxf(a, b); });
     bool huge = false;
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float tile = across_row<Fragment>(top[r], [](float a, float b) { return fmaxf(a, b); });
+      const float tile = top[r];
       const bool rises = tile - maximum[r] > kWeightLimit, exact = fabsf(tile) >= kHugeScore;
       const float raised = !rises ? maximum[r] : exact ? tile : tile - kTopWeight;
       huge |= rises && exact;

@@ -68,6 +68,7 @@ struct Tiling {
   int blocks_per_sm, blocks;
   int tile_cycles;    // About what a tile costs an SM.
   bool confined;      // Whether fewer blocks leave whole SMs free.
+  bool paired;        // Whether each block is two, on two SMs, that share out its rows.
   int widened_bytes;  // Of a K and a V tile in the pool; 0 if the kernel widens none ahead.
   int first_slot, slots, first_sum;  // See schedule/sums.cuh.
 };

@@ -27,6 +27,8 @@ struct PrefillVariant {
   static constexpr bool kPaged = Paged, kCausal = Causal, kLocal = Local;
   static constexpr bool kSink = Sink, kLse = Lse, kB16 = B16;
   static constexpr bool kMayGroup = Paged;  // Whether its rows may be several requests'.
+  static constexpr bool kLatent = false, kSparse = false;
+  static constexpr int kRows = 64;  // If the deep kernel serves it.
 
   static std::vector<int> fields() { return {HeadSize, Paged, Causal, Local, Sink, Lse, B16}; }
 };
@@ -48,7 +50,8 @@ struct LatentVariant {
   static constexpr const char* kKind = "latent";
   static constexpr Phase kPhase = Prefill ? kPrefill : kDecode;
   static constexpr int kRows = Rows;
-  static constexpr bool kSparse = Sparse, kMayGroup = Prefill, kCausal = false, kLocal = true;
+  static constexpr bool kLatent = true, kSparse = Sparse, kMayGroup = Prefill, kPaged = true;
+  static constexpr bool kCausal = false, kLocal = true, kSink = true, kLse = true;
 
   static std::vector<int> fields() { return {Rows, Sparse, Prefill}; }
 };

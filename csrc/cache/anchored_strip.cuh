@@ -1,6 +1,7 @@
 // A strip of the anchored cache's keys in shared memory, with a copy of its page's anchor.
 #pragma once
 
+#include "cache/rotation.cuh"
 #include "cache/strip.cuh"
 
 namespace quire {
@@ -52,10 +53,20 @@ struct AnchoredStrip {
     }
   }
 
-  // Converts the strip into 16 rows of an fp16 tile, for queries of type T. They stay rotated, and
-  // the anchor is added in.
+  // Converts the strip into 16 rows of an fp16 tile, for queries of type T, with the anchor added
+  // in.
   template <class T, class Target>
   QUIRE_DEVICE void expand(Target& tile, int first_row) {
+    if constexpr (kUnrotates<T, Anchored>) {
+      expand_unrotated(tile, first_row);
+    } else {
+      expand_rotated(tile, first_row);
+    }
+  }
+
+ private:
+  template <class Target>
+  QUIRE_DEVICE void expand_rotated(Target& tile, int first_row) {
     const unsigned lane = fresh_lane_id(), row = lane % kStripKeys, half = lane / kStripKeys;
 #pragma unroll 1  // A producer has registers for one block.
     for (unsigned block = 0; block < kBlocks; ++block) {
@@ -67,7 +78,7 @@ struct AnchoredStrip {
         low[i] = words.x, high[i] = words.y;
       }
       const auto key = [&](uint2 levels, uint32_t first, uint32_t second) -> uint2 {
-        return {restore<T>(levels.x, first, both), restore<T>(levels.y, second, both)};
+        return {restore(levels.x, first, both), restore(levels.y, second, both)};
       };
       QUIRE_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
@@ -80,20 +91,36 @@ struct AnchoredStrip {
     }
   }
 
- private:
-  // step * levels + share * anchor, for a pair of channels. Paired arithmetic rounds twice, which
-  // only a bf16 model, with three bits fewer, does not notice.
-  template <class T>
+  // step * levels + share * anchor, for a pair of channels.
   static QUIRE_DEVICE uint32_t restore(uint32_t levels, uint32_t anchor, uint32_t factors) {
-    if constexpr (std::is_same_v<T, Bf16>) {
-      const uint32_t steps = ptx::multiply<Fp16>(levels, ptx::permute(factors, 0, 0x1010));
-      return ptx::multiply_add_fp16(anchor, ptx::permute(factors, 0, 0x3232), steps);
-    } else {
-      const auto at = [](uint32_t pair, int half) { return ptx::to_float<T>(pair >> 16 * half); };
-      const auto channel = [&](int half) {
-        return fmaf(at(anchor, half), at(factors, 1), at(levels, half) * at(factors, 0));
+    const uint32_t steps = ptx::multiply<Fp16>(levels, ptx::permute(factors, 0, 0x1010));
+    return ptx::multiply_add_fp16(anchor, ptx::permute(factors, 0, 0x3232), steps);
+  }
+
+  template <class Target>
+  QUIRE_DEVICE void expand_unrotated(Target& tile, int first_row) {
+    const unsigned lane = fresh_lane_id(), own = lane % 4;
+#pragma unroll 1
+    for (unsigned turn = 0; turn < 2 * kBlocks; ++turn) {
+      const unsigned row = turn % 2 * 8 + lane / 4, block = turn / 2;
+      const auto word = [&](int i) {
+        return reinterpret_cast<const uint32_t*>(&codes(row, 3 * block + i))[own];
       };
-      return ptx::pack<Fp16>(channel(0), channel(1));
+      const uint32_t words[] = {word(0), word(1), word(2)}, both = factors[block][row];
+      Channels key =
+          Channels::of<Fp16>([&](int quarter) { return Anchored::levels(words, quarter); });
+      const Channels base = Channels::of<Fp16>([&](int quarter) {
+        return reinterpret_cast<const uint2*>(anchor)[16 * block + 4 * quarter + own];
+      });
+      const float step = ptx::to_float<Fp16>(both), share = ptx::to_float<Fp16>(both >> 16);
+      QUIRE_UNROLL
+      for (int i = 0; i < 16; ++i) key.at[i] = fmaf(base.at[i], share, key.at[i] * step);
+      key.rotate(1 / kUnrotatedGain);
+      QUIRE_UNROLL
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        uint4* chunk = tile.chunk(row, 8 * block + 2 * quarter + own / 2) + 8 * first_row;
+        reinterpret_cast<uint2*>(chunk)[own % 2] = key.halves(quarter);
+      }
     }
   }
 };

@@ -225,11 +225,19 @@ struct Anchored {
 template <class Format>
 constexpr bool kAnchored = std::is_same_v<Format, Anchored>;
 
+// Prefill rounds restored keys to fp16. To round rotated queries as well would show in an fp16
+// model, so its keys are rotated back instead, and halved so that the largest stay finite.
+template <class T, class Format>
+constexpr bool kUnrotates = kAnchored<Format> && std::is_same_v<T, Fp16>;
+constexpr float kUnrotatedGain = 2;
+
 // The type in which keys meet queries of type T, and the factor that their product then lacks.
 template <class T, class Format>
 using KeyType = std::conditional_t<kAnchored<Format>, Fp16, T>;
-template <class T, class Format>
-constexpr float kScoreGain = kAnchored<Format> ? Anchored::kBlock : Format::template kGain<T>;
+template <class T, class Format, Phase kPhase>
+constexpr float kScoreGain = !kAnchored<Format> ? Format::template kGain<T>
+                             : kPhase == kPrefill && kUnrotates<T, Format> ? kUnrotatedGain
+                                                                           : Anchored::kBlock;
 
 template <class Format>
 constexpr bool kQuantised = !std::is_same_v<Format, Native>;

@@ -62,4 +62,32 @@ struct PageLookup {
   }
 };
 
+// The same for one key of a sparse layer, whose table has a slot for each key.
+struct SlotLookup {
+  int id, token;
+
+  SlotLookup() = default;
+
+  QUIRE_DEVICE SlotLookup(const AttentionParams&, const Piece& piece, int key, int count)
+      : id(piece.keys.live.overlaps(key, count) ? load_global(piece.pages + key) : kNone),
+        token(0) {}
+
+  // Until now, `id` was the slot.
+  QUIRE_DEVICE bool checked(const AttentionParams& params, const Piece& piece, int key,
+                            int length) {
+    const int slot = id, request = piece.rows.first.request;
+    const bool stale = length != piece.keys.live.end;
+    id = unsigned(slot) / params.cache.page_size, token = unsigned(slot) % params.cache.page_size;
+    if (slot >= 0 && unsigned(id) < piece.keys.page_limit && !stale) [[likely]]
+      return true;
+    if (slot == kNone) return false;
+    if (stale) {
+      report(params.fault, FaultKind::kPlan, request, -1, 0);
+    } else {
+      report(params.fault, FaultKind::kSlot, request, key, slot);
+    }
+    return false;
+  }
+};
+
 }  // namespace quire

@@ -31,12 +31,12 @@ struct Channels {
     return {ptx::pack<Fp16>(x[0], x[1]), ptx::pack<Fp16>(x[2], x[3])};
   }
 
-  // Times Sylvester's Hadamard matrix, over 64. No result is larger than the largest channel, so
+  // Times Sylvester's Hadamard matrix. Over 64, no result is larger than the largest channel, so
   // fp16 holds it. The channel number's bits take their turns from the lowest up.
-  QUIRE_DEVICE void rotate() {
+  QUIRE_DEVICE void rotate(float factor = 1.f / Anchored::kBlock) {
     mix_entries(1), mix_entries(2), mix_lanes(1), mix_lanes(2), mix_entries(4), mix_entries(8);
     QUIRE_UNROLL
-    for (float& x : at) x = __fmul_rn(x, 1.f / Anchored::kBlock);
+    for (float& x : at) x = __fmul_rn(x, factor);
   }
 
   // Combines `term(i)` over all channels, by pairs in the same order. Each lane gets the result.

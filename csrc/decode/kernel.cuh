@@ -139,11 +139,8 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
       };
       if (first_column < kColumns) {
         const Partial first = total(first_column);
-        const Tiling& tiling = params.layer.decode();
-        const RowTarget target =
-            piece.to.kind == Destination::kOutput
-                ? RowTarget::result(tiling, piece, first_row + row)
-                : RowTarget::part<false>(params, tiling, piece, first_row + row);
+        const auto target =
+            RowTarget::of<false>(params, params.layer.decode(), piece, first_row + row);
         const RowWriter<T, Variant::kSink> writer(params, target, first.maximum, first.sum, scale,
                                                   first_column == 0);
         writer.write(first_column, first.values);

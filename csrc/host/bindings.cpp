@@ -33,8 +33,8 @@ void bind_params(py::module_& m) {
   {
     using S = Tiling;
     bind_struct<S>(m, "Tiling", FIELD(rows), FIELD(keys), FIELD(tokens), FIELD(head_tiles),
-                   FIELD(parts), FIELD(blocks_per_sm), FIELD(blocks), FIELD(widened_bytes),
-                   FIELD(first_slot), FIELD(slots));
+                   FIELD(parts), FIELD(blocks_per_sm), FIELD(blocks), FIELD(paired),
+                   FIELD(widened_bytes), FIELD(first_slot), FIELD(slots));
   }
   {
     using S = Cache;

@@ -26,6 +26,7 @@ struct Registration {
             .columns = K::kColumns,
             .tile_cycles = K::kTileCycles,
             .confined = K::kConfined,
+            .paired = K::kPaired,
             .widened_bytes = K::kWidenedBytes,
             .threads = K::kThreads,
             .shared_bytes = K::kSharedBytes,
@@ -42,7 +43,7 @@ struct Registration {
                          sizeof(typename First::Shared)};
       if (params.layer.widens) context.launch(First::entry(), grid, params);
     }
-    context.launch(K::entry(), {blocks, K::kThreads, K::kSharedBytes},
+    context.launch(K::entry(), {blocks, K::kThreads, K::kSharedBytes, K::kPaired},
                    with_maps(params, K::boxes(params)));
   }
 };

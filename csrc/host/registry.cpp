@@ -1,6 +1,7 @@
 #include "host/registry.h"
 
 #include "schedule/schedule.cuh"
+#include "schedule/units.cuh"
 
 namespace quire {
 namespace {
@@ -29,18 +30,21 @@ void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int s
             heads = heads_per_tile(kernel, group, long_queries);
   const int resident = context.prepare(kernel.function, kernel.threads, kernel.shared_bytes);
   const int blocks_per_sm = least(resident, most(1, kMaxBlocks / sm_count));
-  layer.phases[kernel.phase] = {.rows = kernel.rows,
-                                .columns = Divisor(kernel.columns),
-                                .keys = Divisor(kernel.keys),
-                                .heads = Divisor(heads),
-                                .tokens = Divisor(kernel.rows / heads),
-                                .head_tiles = Divisor(ceil_div(group, heads)),
-                                .parts = Divisor(ceil_div(layer.head_size_v, kernel.columns)),
-                                .blocks_per_sm = blocks_per_sm,
-                                .blocks = least(blocks_per_sm * sm_count, kMaxBlocks),
-                                .tile_cycles = kernel.tile_cycles,
-                                .confined = kernel.confined,
-                                .widened_bytes = kernel.widened_bytes};
+  Tiling& tiling = layer.phases[kernel.phase];
+  tiling = {.rows = kernel.rows,
+            .columns = Divisor(kernel.columns),
+            .keys = Divisor(kernel.keys),
+            .heads = Divisor(heads),
+            .tokens = Divisor(kernel.rows / heads),
+            .head_tiles = Divisor(ceil_div(group, heads)),
+            .parts = Divisor(ceil_div(layer.head_size_v, kernel.columns)),
+            .blocks_per_sm = blocks_per_sm,
+            .blocks = kMaxBlocks,
+            .tile_cycles = kernel.tile_cycles,
+            .confined = kernel.confined,
+            .paired = kernel.paired,
+            .widened_bytes = kernel.widened_bytes};
+  tiling.blocks = blocks_on(tiling, sm_count);
 }
 
 void attend(const Context& context, const AttentionParams& params, const PhaseKernels& kernels) {

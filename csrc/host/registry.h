@@ -28,7 +28,7 @@ struct Kernel {
   std::string dtypes;       // Its entry of QUIRE_DTYPES.
   int rows, keys, columns;  // Of its tile.
   int tile_cycles;
-  bool confined;
+  bool confined, paired;
   int widened_bytes;
   int threads, shared_bytes;
   const void* function;

@@ -99,16 +99,18 @@ int Context::prepare(const void* kernel, int threads, int shared_bytes) const {
   return blocks;
 }
 
-cudaLaunchConfig_t Context::configure(Grid grid, cudaLaunchAttribute& attribute) const {
-  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attribute.val.programmaticStreamSerializationAllowed = 1;
+cudaLaunchConfig_t Context::configure(Grid grid, cudaLaunchAttribute* attributes) const {
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {2, 1, 1};
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(grid.blocks);
+  config.gridDim = dim3(grid.blocks << grid.paired);
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream_;
-  config.attrs = &attribute;
-  config.numAttrs = state_of(device_).overlaps;
+  config.attrs = attributes;
+  config.numAttrs = state_of(device_).overlaps + grid.paired;  // A GPU with pairs overlaps.
   ++launches;
   return config;
 }

@@ -19,6 +19,7 @@ int64_t launch_count();
 
 struct Grid {
   int blocks, threads, shared_bytes;
+  bool paired = false;  // Whether each block is a cluster of two.
 };
 
 // Makes a device current for as long as it lives.
@@ -35,13 +36,13 @@ class Context {
 
   template <class Params>
   void launch(void (*kernel)(Params), Grid grid, const Params& params) const {
-    cudaLaunchAttribute attribute;
-    const cudaLaunchConfig_t config = configure(grid, attribute);
+    cudaLaunchAttribute attributes[2];
+    const cudaLaunchConfig_t config = configure(grid, attributes);
     check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
   }
 
  private:
-  cudaLaunchConfig_t configure(Grid grid, cudaLaunchAttribute& attribute) const;
+  cudaLaunchConfig_t configure(Grid grid, cudaLaunchAttribute* attributes) const;
 
   int device_, previous_;
   cudaStream_t stream_;

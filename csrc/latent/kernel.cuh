@@ -30,7 +30,7 @@ struct Latent : Portable<Latent<Variant_, T_, Format_>> {
       float results[kThreads / 32][8][kSliceColumns];  // Eight rows of each warp's sums.
     };
     typename Policy::Addends addends[Policy::kCrews];
-    Run run;
+    Queue<Variant> queue;
     Piece piece;
   };
 
@@ -38,46 +38,21 @@ struct Latent : Portable<Latent<Variant_, T_, Format_>> {
 
   static Boxes boxes(const AttentionParams&) { return {}; }
 
-  // It takes its pieces, and its turn among a step's kernels, as the other kernel of its phase
-  // does.
   static QUIRE_DEVICE void run(const MappedParams& mapped, Shared& shared) {
     const AttentionParams& params = mapped.attention;
-    if constexpr (Variant::kPhase == kPrefill) {
-      using Queue = PrefillQueue<Variant>;
-      if (!Queue::enter(params, [] {})) return;
-      ptx::await_and_release();
-      attend_all(params, shared, true,
-                 [&](const Piece* last) { Queue::next(shared.piece, params, last); });
-    } else {
-      ptx::release_successor();
-      ptx::forget_stale_reads();
-      const Schedule schedule(params);
-      const Header header = *schedule.header;
-      if (threadIdx.x == 0) copy_whole(shared.run, schedule.runs[blockIdx.x]);
-      if (schedule_fits(params, header)) {
-        attend_all(params, shared, header.prefill_blocks > 0,
-                   [&](const Piece*) { take_piece(shared.piece, params, shared.run); });
-      }
-      if (blockIdx.x == 0) ptx::await_predecessor();
+    if (!shared.queue.enter(params, [] {})) return;
+    for (const Piece* last = nullptr;; last = &shared.piece) {
+      __syncthreads();
+      if (threadIdx.x == 0) shared.queue.next(shared.piece, params, last);
+      __syncthreads();
+      if (!last) shared.queue.begin();
+      if (!shared.piece.exists()) return shared.queue.end();
+      attend_piece(params, shared, shared.piece);
     }
   }
 
  private:
   using RowSoftmax = Softmax<Latent, Fragment>;
-
-  // `awaited` says whether some kernel has waited for the inputs already.
-  template <class Take>
-  static QUIRE_DEVICE void attend_all(const AttentionParams& params, Shared& shared, bool awaited,
-                                      Take take) {
-    for (const Piece* last = nullptr;; last = &shared.piece) {
-      if (threadIdx.x == 0) take(last);
-      __syncthreads();
-      if (!shared.piece.exists()) return;
-      if (!awaited) ptx::await_predecessor();
-      attend_piece(params, shared, shared.piece);
-      __syncthreads();
-    }
-  }
 
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
@@ -130,10 +105,7 @@ struct Latent : Portable<Latent<Variant_, T_, Format_>> {
         return own % 2 ? odd : even;
       };
       const int row = first_row + 8 * tile + own;
-      const RowTarget target =
-          piece.to.kind == Destination::kOutput
-              ? RowTarget::result(tiling, piece, row)
-              : RowTarget::part<Variant::kMayGroup>(params, tiling, piece, row);
+      const auto target = RowTarget::of<Variant::kMayGroup>(params, tiling, piece, row);
       const RowWriter<T> writer(
           params, target, of_own_row(softmax.maximum), of_own_row(softmax.sum),
           params.v_descale.at(target.request, piece.kv_head, 1), slice == 0 && lane % 4 == 0);

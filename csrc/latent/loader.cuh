@@ -6,32 +6,6 @@
 
 namespace quire::portable {
 
-// As PageLookup, for one key of a sparse layer, whose table has a slot for each key.
-struct SlotLookup {
-  int id, token;
-
-  SlotLookup() = default;
-
-  QUIRE_DEVICE SlotLookup(const AttentionParams&, const Piece& piece, int key, int count)
-      : id(piece.keys.live.overlaps(key, count) ? load_global(piece.pages + key) : kNone) {}
-
-  // Until now, `id` was the slot.
-  QUIRE_DEVICE bool checked(const AttentionParams& params, const Piece& piece, int key,
-                            int length) {
-    const int slot = id, request = piece.rows.first.request;
-    if (slot == kNone) return false;
-    id = unsigned(slot) / params.cache.page_size, token = unsigned(slot) % params.cache.page_size;
-    if (length != piece.keys.live.end) [[unlikely]] {
-      report(params.fault, FaultKind::kPlan, request, -1, 0);
-    } else if (slot < 0 || unsigned(id) >= piece.keys.page_limit) [[unlikely]] {
-      report(params.fault, FaultKind::kSlot, request, key, slot);
-    } else {
-      return true;
-    }
-    return false;
-  }
-};
-
 // Fills a ring of stages with one piece's tiles. The whole block calls it together.
 template <class Variant, class Format>
 class LatentLoader {

@@ -5,25 +5,33 @@
 
 namespace quire {
 
+// Where a warp's sums start in its block's tile.
+struct Corner {
+  int row, column;
+};
+
 // Batch invariance. Each segment of keys is summed on its own, and the sums are blended in order:
 // by the merge kernel if the unit is split, and otherwise here, as one block works through the
 // chain of its pieces. Both give the same bits, so the plan may still choose by the batch.
 //
 // Returns true if the sums now wait for a later piece. A thread reads only what it has written.
 template <class Kernel, class Fragment, int kSums>
-QUIRE_DEVICE bool carry(const AttentionParams& params, const Piece& piece, int first_row,
-                        Softmax<Kernel, Fragment>& softmax, float (&sums)[kSums], float scale) {
+QUIRE_DEVICE bool carry(const AttentionParams& params, const Piece& piece, Corner corner,
+                        Totals<Fragment::kRows>& totals, float (&sums)[kSums], float scale) {
   constexpr int kRows = Fragment::kRows;
-  float* held = params.sums + carried_row(params.layer, blockIdx.x, first_row) + lane_id();
-  float *maxima = held + 32 * kSums, *totals = maxima + 32 * kRows;
+  float* held =
+      params.sums +
+      carried_sums(params.layer, blockIdx.x >> Kernel::kPaired, corner.row, corner.column) +
+      lane_id();
+  float *maxima = held + 32 * kSums, *held_sums = maxima + 32 * kRows;
   QUIRE_UNROLL
   for (int i = 0; i < kSums; ++i) sums[i] *= scale;
   if (piece.tiles.begin > piece.chain.begin) {
     QUIRE_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const Blend blend(maxima[32 * r], softmax.maximum[r]);
-      softmax.maximum[r] = blend.maximum;
-      softmax.sum[r] = blend(totals[32 * r], softmax.sum[r]);
+      const Blend blend(maxima[32 * r], totals.maximum[r]);
+      totals.maximum[r] = blend.maximum;
+      totals.sum[r] = blend(held_sums[32 * r], totals.sum[r]);
       QUIRE_UNROLL
       for (int i = 0; i < kSums; ++i) {
         if (Fragment::row(i) == r) sums[i] = blend(held[32 * i], sums[i]);
@@ -33,7 +41,7 @@ QUIRE_DEVICE bool carry(const AttentionParams& params, const Piece& piece, int f
   if (piece.tiles.end == piece.chain.end) return false;
   QUIRE_UNROLL
   for (int r = 0; r < kRows; ++r)
-    maxima[32 * r] = softmax.maximum[r], totals[32 * r] = softmax.sum[r];
+    maxima[32 * r] = totals.maximum[r], held_sums[32 * r] = totals.sum[r];
   QUIRE_UNROLL
   for (int i = 0; i < kSums; ++i) held[32 * i] = sums[i];
   return true;
@@ -46,21 +54,21 @@ QUIRE_DEVICE float value_scale(const AttentionParams& params, const Piece& piece
 
 // Leaves a warp's rows for the merge. Under batch invariance they are scaled already.
 template <class Kernel, class Fragment, int kSums>
-QUIRE_DEVICE void write_parts(const AttentionParams& params, const Piece& piece, int first_row,
-                              const Softmax<Kernel, Fragment>& softmax,
-                              const float (&sums)[kSums]) {
+QUIRE_DEVICE void write_parts(const AttentionParams& params, const Piece& piece, Corner corner,
+                              const Totals<Fragment::kRows>& totals, const float (&sums)[kSums]) {
   const int lane = fresh_lane_id();
   QUIRE_UNROLL
   for (int r = 0; r < Fragment::kRows; ++r) {
     const auto target = RowTarget::part<Kernel::Variant::kMayGroup>(
-        params, params.layer.prefill(), piece, first_row + Fragment::warp_row(r));
+        params, params.layer.phases[Kernel::Variant::kPhase], piece,
+        corner.row + Fragment::warp_row(r));
     const float scale =
         params.layer.invariant ? 1 : value_scale<Kernel>(params, piece, target.request);
-    const RowWriter<typename Kernel::T> writer(params, target, softmax.maximum[r], softmax.sum[r],
-                                               scale, lane % 4 == 0);
+    const RowWriter<typename Kernel::T> writer(params, target, totals.maximum[r], totals.sum[r],
+                                               scale, lane % 4 == 0 && corner.column == 0);
     QUIRE_UNROLL
     for (int i = 2 * r; i < kSums; i += 2 * Fragment::kRows) {
-      writer.write_sums(Fragment::offset(i) + lane % 4 * 2, sums[i], sums[i + 1]);
+      writer.write_sums(corner.column + Fragment::offset(i) + lane % 4 * 2, sums[i], sums[i + 1]);
     }
   }
 }
@@ -68,29 +76,30 @@ QUIRE_DEVICE void write_parts(const AttentionParams& params, const Piece& piece,
 // Writes a prefill warp's rows. Neighbouring lanes trade halves, so that each holds four adjacent
 // columns and the four lanes of a row fill a 32-byte sector.
 template <class Kernel, class Fragment, int kSums>
-QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, int first_row,
-                             Softmax<Kernel, Fragment>& softmax, float (&sums)[kSums]) {
+QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, Corner corner,
+                             Totals<Fragment::kRows>& totals, float (&sums)[kSums]) {
   using Variant = typename Kernel::Variant;
   constexpr int kStep = 2 * Fragment::kRows;  // Sums between one 8 columns and the next.
   float scale = value_scale<Kernel>(params, piece, piece.rows.first.request);
   const int lane = fresh_lane_id();
   const bool odd = lane % 2;
-  softmax.finish();
-  if (params.layer.invariant) [[unlikely]] {
-    if (carry(params, piece, first_row, softmax, sums, scale)) return;
+  if (!Variant::kLatent && params.layer.invariant) [[unlikely]] {
+    if (carry<Kernel, Fragment>(params, piece, corner, totals, sums, scale)) return;
     scale = 1;
   }
   if (piece.to.kind != Destination::kOutput)
-    return write_parts(params, piece, first_row, softmax, sums);
+    return write_parts<Kernel, Fragment>(params, piece, corner, totals, sums);
   QUIRE_UNROLL
   for (int r = 0; r < Fragment::kRows; ++r) {
     const RowWriter<typename Kernel::T, Variant::kSink, Variant::kLse> writer(
-        params, RowTarget::result(params.layer.prefill(), piece, first_row + Fragment::warp_row(r)),
-        softmax.maximum[r], softmax.sum[r], scale, lane % 4 == 0);
+        params,
+        RowTarget::result(params.layer.phases[Kernel::Variant::kPhase], piece,
+                          corner.row + Fragment::warp_row(r)),
+        totals.maximum[r], totals.sum[r], scale, lane % 4 == 0 && corner.column == 0);
     if (params.output_scale) [[unlikely]] {
       QUIRE_UNROLL
       for (int i = 2 * r; i < kSums; i += kStep)
-        writer.write_fp8(Fragment::offset(i) + lane % 4 * 2, sums[i], sums[i + 1]);
+        writer.write_fp8(corner.column + Fragment::offset(i) + lane % 4 * 2, sums[i], sums[i + 1]);
       continue;
     }
     QUIRE_UNROLL
@@ -98,7 +107,7 @@ QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, 
       const uint32_t low = writer.pack(sums[i], sums[i + 1]);
       const uint32_t high = writer.pack(sums[i + kStep], sums[i + kStep + 1]);
       const uint32_t traded = __shfl_xor_sync(~0u, odd ? low : high, 1);
-      writer.write_packed(Fragment::offset(i) + odd * 8 + (lane & 2) * 2,
+      writer.write_packed(corner.column + Fragment::offset(i) + odd * 8 + (lane & 2) * 2,
                           odd ? uint2{traded, high} : uint2{low, traded});
     }
   }

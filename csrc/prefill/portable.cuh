@@ -77,7 +77,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       land(shared.k_copy, shared.k, warp);
       shared.v_copy.fetch(params, piece, pages, warp, &shared.v);
       pages = {params, piece, tile + 1, warp};
-      if constexpr (kAnchored<Format>) {
+      if constexpr (kAnchored<Format> && !kUnrotates<T, Format>) {
         if (tile == piece.tiles.begin) rotate_rows<T>(shared.q, first_row, 16 * kWarpTiles);
       }
       float scores[kScores] = {};
@@ -90,7 +90,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       softmax.weigh(scores);
       accumulate(sums, scores, shared);
     }
-    write_rows(params, piece, first_row, softmax, sums);
+    write_rows<Prefill, Fragment>(params, piece, {first_row, 0}, softmax.finish(), sums);
   }
 
   // After this the tile is whole, and no warp still reads the other one.

@@ -23,6 +23,11 @@ class Barrier {
                  : "memory");
   }
 
+  // The phase now also waits for the cp.async copies that this thread has started.
+  QUIRE_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
 #define QUIRE_AWAIT(SLEEP)                                             \
   asm volatile(                                                        \
       "{\n.reg .pred ended;\nagain:\n"                                 \
@@ -64,6 +69,18 @@ QUIRE_DEVICE void fence_async_proxy() {
 
 QUIRE_DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// As `named_sync`, and whether any of the threads says yes.
+QUIRE_DEVICE bool named_any(int id, int threads, bool yes) {
+  uint32_t any;
+  asm volatile(
+      "{\n.reg .pred yes;\nsetp.ne.b32 yes, %3, 0;\nbar.red.or.pred yes, %1, %2, yes;\n"
+      "selp.b32 %0, 1, 0, yes;\n}"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(int(yes))
+      : "memory");
+  return any;
 }
 
 QUIRE_DEVICE void named_arrive(int id, int threads) {

@@ -41,7 +41,7 @@ QUIRE_DEVICE void pin(Value (&registers)[kCount]) {
                "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE   \
                " {" QUIRE_LIST_##SUMS "}, " INPUTS ", add, 1, 1, " LAYOUT ";\n}" \
                : QUIRE_SUMS_##SUMS : __VA_ARGS__, "r"(int(add)))
-#define QUIRE_SHARED(...) QUIRE_WGMMA(__VA_ARGS__, "0, 0", "l"(a), "l"(b))
+#define QUIRE_SHARED(...) QUIRE_WGMMA(__VA_ARGS__, "l"(a), "l"(b), "n"(int(kDown)))
 #define QUIRE_HELD(...) \
   QUIRE_WGMMA(__VA_ARGS__, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kDown)))
 #define QUIRE_SHAPE(FORM, N, SUMS, ...)                                        \
@@ -50,15 +50,16 @@ QUIRE_DEVICE void pin(Value (&registers)[kCount]) {
     else FORM("f16", N, SUMS, __VA_ARGS__);                                    \
   } else
 
-// d (+)= a times b. Both are in shared memory, with the summed dimension along their rows.
-template <class T, int kSums>
+// d (+)= a times b. Both are in shared memory, with the summed dimension along their rows,
+// or else down a.
+template <class T, bool kDown = false, int kSums>
 QUIRE_DEVICE void wgmma_shared(float (&d)[kSums], uint64_t a, uint64_t b, bool add) {
-  QUIRE_SHAPE(QUIRE_SHARED, 16, 8, "%8, %9", "%10")
-  QUIRE_SHAPE(QUIRE_SHARED, 32, 16, "%16, %17", "%18")
-  QUIRE_SHAPE(QUIRE_SHARED, 64, 32, "%32, %33", "%34")
-  QUIRE_SHAPE(QUIRE_SHARED, 80, 40, "%40, %41", "%42")
-  QUIRE_SHAPE(QUIRE_SHARED, 112, 56, "%56, %57", "%58")
-  QUIRE_SHAPE(QUIRE_SHARED, 128, 64, "%64, %65", "%66")
+  QUIRE_SHAPE(QUIRE_SHARED, 16, 8, "%8, %9", "%11", "%10, 0")
+  QUIRE_SHAPE(QUIRE_SHARED, 32, 16, "%16, %17", "%19", "%18, 0")
+  QUIRE_SHAPE(QUIRE_SHARED, 64, 32, "%32, %33", "%35", "%34, 0")
+  QUIRE_SHAPE(QUIRE_SHARED, 80, 40, "%40, %41", "%43", "%42, 0")
+  QUIRE_SHAPE(QUIRE_SHARED, 112, 56, "%56, %57", "%59", "%58, 0")
+  QUIRE_SHAPE(QUIRE_SHARED, 128, 64, "%64, %65", "%67", "%66, 0")
   static_assert(kSums < 0, "list this width");
 }
 
@@ -66,6 +67,8 @@ QUIRE_DEVICE void wgmma_shared(float (&d)[kSums], uint64_t a, uint64_t b, bool a
 // or else along its rows.
 template <class T, bool kDown, int kSums>
 QUIRE_DEVICE void wgmma_held(float (&d)[kSums], const uint32_t* a, uint64_t b, bool add) {
+  QUIRE_SHAPE(QUIRE_HELD, 16, 8, "{%8, %9, %10, %11}, %12", "%14", "%13")
+  QUIRE_SHAPE(QUIRE_HELD, 32, 16, "{%16, %17, %18, %19}, %20", "%22", "%21")
   QUIRE_SHAPE(QUIRE_HELD, 64, 32, "{%32, %33, %34, %35}, %36", "%38", "%37")
   QUIRE_SHAPE(QUIRE_HELD, 128, 64, "{%64, %65, %66, %67}, %68", "%70", "%69")
   QUIRE_SHAPE(QUIRE_HELD, 192, 96, "{%96, %97, %98, %99}, %100", "%102", "%101")

@@ -31,6 +31,12 @@ constexpr int latent_tile(int rows, int keys, int row_bytes) {
   return most(keys * row_bytes / kBytesPerCycle, rows * keys * (576 + 512) / 1000);
 }
 
+// The deep kernel's tile of 64 keys waits for its bytes, or for the scorer to widen them. With 64
+// rows it waits for its products.
+constexpr int deep_tile(int rows, int keys, int columns, bool quantised) {
+  return rows < 64 ? keys * (quantised ? 36 : 1152 / kBytesPerCycle) : rows * keys * columns / 1400;
+}
+
 // Starting and finishing a unit takes about as long as one tile.
 constexpr int kUnitTiles = 1;
 
@@ -71,12 +77,12 @@ struct GroupedStep {
 
   QUIRE_ANYWHERE GroupedStep(const Layer& layer, Work decode, Work prefill, int sms, int offered) {
     const Tiling &wide = layer.prefill(), &own = layer.decode();
-    const float units = prefill.units, tiles = prefill.tiles / units;
+    const float units = prefill.units << wide.paired, tiles = float(prefill.tiles) / prefill.units;
     const float splits = most(1.f, floorf(least(offered / units, tiles / 2)));
     const float taken = least(float(offered), units * splits), left = sms - taken;
     const float waves = ceilf(units * splits / taken);
     const float multiplying =
-        waves * (tiles / splits + kUnitTiles) * wide.tile_cycles * kThrottling;
+        waves * (tiles / splits + kUnitTiles) * (wide.tile_cycles >> wide.paired) * kThrottling;
 
     const float full_bus = 0.5f * sms, reading = float(decode.cost()) * own.tile_cycles;
     const float wide_bus =

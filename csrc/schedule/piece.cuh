@@ -28,7 +28,8 @@ struct Piece {
   Range chain;  // The tiles of this piece, and of those before and after it that carry its sums.
 
   Destination to;
-  int place;  // Prefill only: of its job in the schedule's list.
+  int place;        // Prefill only: of its job in the schedule's list,
+  unsigned number;  // and for a pair, its own in the queue.
 
   QUIRE_DEVICE bool exists() const { return tiles.size() > 0; }
 };

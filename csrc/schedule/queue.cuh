@@ -1,5 +1,7 @@
-// Hands out prefill's pieces to the blocks as they ask, each job's longest first.
+// Where a block gets its pieces, and when it may touch the step's tensors.
 #pragma once
+
+#include <type_traits>
 
 #include "base/warp.cuh"
 #include "ptx/block.cuh"
@@ -7,7 +9,8 @@
 
 namespace quire {
 
-template <class Variant>
+// Hands out prefill's pieces to the blocks as they ask, each job's longest first.
+template <class Variant, bool kPaired = false>
 class PrefillQueue {
  public:
   // Whether this block has any piece. In most steps that could share prefixes none has, and decode
@@ -18,13 +21,18 @@ class PrefillQueue {
     const Header& header = *Schedule(params).header;
     const int blocks = ptx::load_fresh(header.prefill_blocks);
     set_up();
-    if (int(blockIdx.x) < __shfl_sync(~0u, blocks, 0)) {
+    if (int(blockIdx.x >> kPaired) < __shfl_sync(~0u, blocks, 0)) {
       ptx::forget_stale_reads();
       if (schedule_fits(params, header)) return true;
     }
     if (blockIdx.x == 0) ptx::release_successor(), ptx::await_predecessor();
     return false;
   }
+
+  // A thread calls one of these two before it touches a tensor, and some thread calls the second.
+  static QUIRE_DEVICE void await_inputs() { ptx::await_predecessor(); }
+  static QUIRE_DEVICE void begin() { ptx::await_and_release(); }
+  static QUIRE_DEVICE void end() {}
 
   // For one thread of a block. `last` is the block's previous piece, which may be `piece`, or null.
   static QUIRE_DEVICE void next(Piece& piece, const AttentionParams& params, const Piece* last) {
@@ -33,7 +41,7 @@ class PrefillQueue {
     if (goes_on) {
       copy_by_words(piece, *last);
     } else {
-      take(piece, params, last ? claim(params) : blockIdx.x);
+      take(piece, params, last ? claim(params, *last) : blockIdx.x >> kPaired);
     }
     if (params.layer.invariant && piece.exists()) {
       const int tile = goes_on ? piece.tiles.end : piece.chain.begin;
@@ -42,9 +50,13 @@ class PrefillQueue {
   }
 
  private:
-  static QUIRE_DEVICE unsigned claim(const AttentionParams& params) {
+  // The halves of a pair must agree without a word, so they take their turn in each round of
+  // pieces, with every other round backwards.
+  static QUIRE_DEVICE unsigned claim(const AttentionParams& params, const Piece& last) {
     Header& header = *Schedule(params).header;
-    return header.prefill_blocks + atomicInc(&header.claimed, header.prefill_pieces - 1);
+    const unsigned blocks = header.prefill_blocks;
+    if constexpr (kPaired) return last.number + 2 * (blocks - last.number % blocks) - 1;
+    return blocks + atomicInc(&header.claimed, header.prefill_pieces - 1);
   }
 
   static QUIRE_DEVICE void take(Piece& piece, const AttentionParams& params, unsigned number) {
@@ -61,6 +73,7 @@ class PrefillQueue {
                                        int64_t(number));
     const Job& job = schedule.jobs[place];
     piece.place = place;
+    if constexpr (kPaired) piece.number = number;
     make_unit<Variant::kMayGroup>(piece, params, tiling, job, unit_of(layer, job, number));
     hold_loads();
     narrow(piece, layer, schedule.jobs[piece.place], number);
@@ -88,5 +101,47 @@ class PrefillQueue {
     if (job.rows.grouped()) piece.to = {Destination::kPool, job.target + split};
   }
 };
+
+// The same for a decode block, whose pieces are those of its run. It lies in shared memory.
+//
+// Prefill, if it has work, was launched just before. It has waited for the inputs and writes other
+// rows, so decode runs beside it, and waits only at its `end`, to pass prefill's on to the merge.
+class DecodeQueue {
+ public:
+  template <class SetUp>
+  QUIRE_DEVICE bool enter(const AttentionParams& params, SetUp set_up) {
+    ptx::release_successor();
+    ptx::forget_stale_reads();
+    const Schedule schedule(params);
+    const Header header = *schedule.header;
+    if (threadIdx.x < 32) copy_by_lanes(rest_, schedule.runs[blockIdx.x]);
+    if (threadIdx.x == 0) beside_prefill_ = header.prefill_blocks > 0;
+    set_up();
+    if (schedule_fits(params, header)) return true;
+    end();
+    return false;
+  }
+
+  QUIRE_DEVICE void await_inputs() const {
+    if (!beside_prefill_) ptx::await_predecessor();
+  }
+  QUIRE_DEVICE void begin() const { await_inputs(); }
+  static QUIRE_DEVICE void end() {
+    if (blockIdx.x == 0) ptx::await_predecessor();
+  }
+
+  QUIRE_DEVICE void next(Piece& piece, const AttentionParams& params, const Piece*) {
+    take_piece(piece, params, rest_);
+  }
+
+ private:
+  Run rest_;
+  bool beside_prefill_;
+};
+
+// The whole block enters it, and meets before it takes the first piece.
+template <class Variant, bool kPaired = false>
+using Queue =
+    std::conditional_t<Variant::kPhase == kPrefill, PrefillQueue<Variant, kPaired>, DecodeQueue>;
 
 }  // namespace quire

@@ -22,15 +22,26 @@ QUIRE_ANYWHERE int slot_row(const Tiling& tiling, int slot, int row) {
          row * slot_row_floats(tiling);
 }
 
+// The merge blocks that decode's slots share out. Slots smaller than this have one each.
+constexpr int kMergeBlockValues = 8192;
+
+QUIRE_ANYWHERE int shared_merge_blocks(const Tiling& decode) {
+  return decode.rows * decode.columns / kMergeBlockValues * decode.slots;
+}
+
 // Those of a unit of a split prefill job.
 QUIRE_ANYWHERE Range prefill_slots(const Layer& layer, const Job& job, int unit) {
   const int first = layer.prefill().first_slot + job.slots_before + unit * job.splits;
   return {first, first + job.splits};
 }
 
-// A carried row has its values, and four lanes' maximum and sum.
-QUIRE_ANYWHERE int carried_row(const Layer& layer, int block, int row) {
-  return layer.first_carried + (block * layer.prefill().rows + row) * (layer.prefill().columns + 8);
+// Those of the warp that starts at this row and column. With up to 256 values of a row it carries
+// four lanes' maximum and sum, and if rows are longer, it has 16 of them.
+QUIRE_ANYWHERE int carried_sums(const Layer& layer, int block, int row, int column) {
+  const auto floats = [](int columns) { return columns + 8 * ceil_div(columns, 256); };
+  const Tiling& tiling = layer.prefill();
+  return layer.first_carried + (block * tiling.rows + row) * floats(tiling.columns) +
+         16 * floats(column);
 }
 
 QUIRE_ANYWHERE int pooled_row_floats(const Layer& layer) { return kRowHeader + layer.head_size_v; }
@@ -71,7 +82,7 @@ inline void lay_out_sums(Layer& layer, int limit) {
     tiling.first_slot = layer.slots, tiling.first_sum = layer.first_carried;
     layer.slots += tiling.slots, layer.first_carried += tiling.slots * slot_floats(tiling);
   }
-  layer.first_pooled = carried_row(layer, layer.invariant ? prefill_blocks : 0, 0);
+  layer.first_pooled = carried_sums(layer, layer.invariant ? prefill_blocks : 0, 0, 0);
   const int spare = most(0, limit / int(sizeof(float)) - layer.first_pooled);
   layer.pool_floats = layer.shares || layer.widens ? spare / kRowHeader * kRowHeader : 0;
 }

@@ -52,7 +52,7 @@ QUIRE_ANYWHERE Range job_tiles(const Layer& layer, const Tiling& tiling, const J
 }
 
 QUIRE_ANYWHERE int blocks_on(const Tiling& tiling, int sms) {
-  return least(tiling.blocks, tiling.blocks_per_sm * sms);
+  return least(tiling.blocks, most(least(sms, 1), tiling.blocks_per_sm * sms >> tiling.paired));
 }
 
 // Batch invariance cuts keys only between segments, whose places depend on nothing else.

@@ -94,8 +94,9 @@ def test_nvfp4_is_left_out_at_head_size_96():
 
 def test_a_latent_unit_has_only_the_caches_that_it_reads():
     def caches(variant):
-        (unit,) = translation_units([variant], parse_dtypes(""), hopper=True)
-        return set(re.findall(r"<Variant, \w+, (\w+)>", unit.text))
+        units = translation_units([variant], parse_dtypes(""), hopper=True)
+        (found,) = {frozenset(re.findall(r"<Variant, \w+, (\w+)>", unit.text)) for unit in units}
+        return found
 
     assert caches(DENSE) == {"Native", "E4m3"}
     assert caches(SPARSE) == {"Native", "E4m3", "DsMla"}
@@ -168,11 +169,11 @@ def test_the_toolkit_is_cuda_homes_or_the_first_new_enough(tmp_path, monkeypatch
     assert find_toolkit() == toolkit.Toolkit(new, (13, 0))
 
 
-@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 21), ("8.0 12.0", 0)])
+@pytest.mark.parametrize(("listed", "hopper_units"), [("8.0 9.0", 29), ("8.0 12.0", 0)])
 def test_only_a_build_for_hopper_has_its_units(listed, hopper_units, cuda_home, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     tiers = [unit.tier for unit in recipe_from_environment().units]
-    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 14 + 16 + 9)
+    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 14 + 16 + 8)
 
 
 def test_recipe_holds_exactly_the_users_lines(cuda_home, tmp_path, monkeypatch):
@@ -237,8 +238,8 @@ def test_an_encoders_build_needs_no_decode_line(listing):
 @pytest.mark.parametrize(
     ("variables", "count"),
     [
-        ({}, 9),
-        ({"VLLM_CHUNK_PREFILL_CONFIG": " "}, 9),
+        ({}, 16),
+        ({"VLLM_CHUNK_PREFILL_CONFIG": " "}, 16),
         ({"VLLM_CHUNK_PREFILL_CONFIG": "chunk_prefill_default.conf"}, 0),
         ({"VLLM_PAGED_DECODE_CONFIG": "paged_decode_default.conf"}, 0),
         (
@@ -246,7 +247,7 @@ def test_an_encoders_build_needs_no_decode_line(listing):
                 "VLLM_PAGED_DECODE_CONFIG": "paged_decode_default.conf",
                 "QUIRE_LATENT_CONFIG": "latent_default.conf",
             },
-            9,
+            16,
         ),
     ],
 )
@@ -262,7 +263,8 @@ def test_only_a_sparse_models_build_needs_no_prefill_line(listing, tmp_path, mon
     latent = tmp_path / "latent.conf"
     monkeypatch.setenv("QUIRE_LATENT_CONFIG", str(latent))
     latent.write_text(str(SPARSE))
-    assert [unit.name for unit in listing("", "").units] == ["latent_portable_r16_sparse"]
+    names = [unit.name for unit in listing("", "").units]
+    assert names == ["latent_hopper_r16_sparse", "latent_portable_r16_sparse"]
     latent.write_text(str(DENSE))
     with pytest.raises(BuildError, match="PREFILL lists no variant"):
         listing("", "")

@@ -58,7 +58,7 @@ def saved(tmp_path):
         (read_decode, "4,128,16,true,false,false", "bad size '4' for qgroup"),
         (read_decode, "8,128,48,true,false,false", "bad size '48' for pagesize"),
         (read_decode, "32,256,16,true,false,false", "qgroup of at most 16"),
-        (read_latent, "64,false,false", "bad size '64' for rows"),
+        (read_latent, "48,false,false", "bad size '48' for rows"),
         (read_latent, "16,true,true", "sparse takes no prefill"),
     ],
 )

@@ -9,7 +9,13 @@ import torch
 from vllm_plugin.builder.units import DEFAULT_DTYPES
 from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_latent, read_prefill
 from vllm_plugin.catalog.selection import Kernel, needed_decode, needed_prefill, select
-from vllm_plugin.catalog.variants import PrefillVariant, all_decode, all_latent, all_prefill
+from vllm_plugin.catalog.variants import (
+    DecodeVariant,
+    PrefillVariant,
+    all_decode,
+    all_latent,
+    all_prefill,
+)
 from vllm_plugin.core.spec import AttentionSpec
 
 BY_LINE = {str(variant): variant for variant in all_prefill() + all_decode() + all_latent()}
@@ -30,11 +36,11 @@ def layer(head_size=128, group=4, **changes):
 
 def build(variants, dtypes="bf16"):
     pairs = [
-        (tier, variant.on_tier(tier) if isinstance(variant, PrefillVariant) else variant)
+        ("portable", variant)
+        if isinstance(variant, DecodeVariant)
+        else (tier, variant.on_tier(tier))
         for variant in variants
-        for tier in (
-            ("portable", "hopper") if isinstance(variant, PrefillVariant) else ("portable",)
-        )
+        for tier in ("portable", "hopper")
     ]
     entries = enumerate(product(dict.fromkeys(pairs), dtypes.split(",")))
     return [Kernel(index, *pair, entry) for index, (pair, entry) in entries]
@@ -209,6 +215,17 @@ def test_default_presets_serve_latent_layers_and_their_prompts():
     for (size, size_v), causal in product(((192, 128), (256, 256)), (True, False)):
         prompt = layer(size, head_size_v=size_v, block_size=None, causal=causal, lse=True)
         assert select(PORTABLE, prompt, 2048).prefill.variant.headsize == size
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "hopper", "portable"),
+    [(8, 1, 16, 8), (20, 1, 32, 24), (16, 2, 32, 32), (128, 1, 64, 32)],
+)
+def test_each_tier_has_its_own_latent_tiles(heads, queries, hopper, portable):
+    for kernels, tier, rows in ((DEFAULT, "hopper", hopper), (PORTABLE, "portable", portable)):
+        chosen = select(kernels, latent(heads), queries)
+        assert (chosen.decode.tier, chosen.decode.variant.rows) == (tier, rows)
+        assert (chosen.groups.tier, chosen.prefill) == (tier, None)
 
 
 @pytest.mark.parametrize(

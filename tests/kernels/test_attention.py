@@ -87,6 +87,16 @@ def test_all_head_sizes_are_right(tier, sizes):
     Case([(1, 200), (2, 77), (67, 130)], (4, 2), *sizes, block_size=64, lse=True).check(tier)
 
 
+@pytest.mark.parametrize(
+    "features",
+    [{}, dict(window=(70, -1), sinks=True, dtype=FP16, block_size=48), dict(head_size_v=128)],
+    ids=label,
+)
+def test_head_size_512_over_several_rounds_of_pieces(tier, features):
+    requests = [(1, 90), (33, 33), (70, 200), *tier.size([(2000, 3000)], [])]
+    Case(requests, (8, 2), 512, lse=True, **features).check(tier)
+
+
 @pytest.mark.parametrize("block_size", [48, 80, 528, 1056])
 def test_odd_block_sizes_of_hybrid_models(tier, block_size):
     Case([(1, 1200), (40, 1100)], (4, 2), 64, block_size=block_size).check(tier)

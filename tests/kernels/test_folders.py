@@ -6,6 +6,7 @@ from pathlib import Path
 CSRC = Path(__file__).parents[2] / "csrc"
 LAYERS = [
     {"host"},
+    {"deep"},
     {"decode", "latent", "prefill"},
     {"attention"},
     {"cache"},

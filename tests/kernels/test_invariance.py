@@ -38,6 +38,7 @@ def step(tier, layer, first, stop, copies=1, **options):
         dict(block_size=64, dtype=FP16, sinks=True, softcap=30.0, alibi="head"),
         dict(head_size=64, window=(4150, -1)),
         dict(head_size=256),
+        dict(head_size=512, window=(4150, -1)),
         dict(kv=E4M3, descales="head", sinks=True),
         dict(kv=NVFP4, descales="head", head_size=64),
         dict(kv=ANCHORED),

@@ -117,6 +117,7 @@ def test_drafts_share_a_prefix(kernel_tier):
         dict(heads=(64, 1), block_size=64),
         dict(kv=E4M3, descales="tensor", block_size=48),
         dict(kv=DS_MLA, v=uneven, lse=True),
+        dict(kv=E4M3, heads=(20, 1), head_size=32, head_size_v=400),
         dict(kv=DS_MLA, v=uneven, heads=(64, 1), block_size=64),
         dict(sinks=True, softcap=5.0, lse=True),
     ],

@@ -78,7 +78,8 @@ def check(tier, sm_count, case):
     each = [list(schedule.prefill_pieces(request)) for request in schedule.prefills]
     starts = [request.start for request in schedule.prefills]
     assert [*starts, header.prefill_pieces] == [0, *accumulate(map(len, each))]
-    most = min(header.prefill_pieces, layer.prefill.blocks, budget * layer.prefill.blocks_per_sm)
+    room = max(1, budget * layer.prefill.blocks_per_sm >> layer.prefill.paired)
+    most = min(header.prefill_pieces, layer.prefill.blocks, room)
     shared = tier == "hopper" and schedule.decodes
     assert (min(most, 1) if shared else most) <= header.prefill_blocks <= most
     pieces = [piece for own in each for piece in own]

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.cases import ANCHORED, BF16, E4M3, FP16, FP32, NVFP4, QUANTISED, Case
+from tests.cases import ANCHORED, BF16, DS_MLA, E4M3, FP16, FP32, NVFP4, QUANTISED, Case, Layer
+from tests.kernels.test_latent import Sparse, latent
 
 
 def draw_case(draw, tier):
@@ -62,17 +63,58 @@ def draw_case(draw, tier):
     )
 
 
-@pytest.mark.timeout(0)
-def test_random_cases(tier, pytestconfig):
-    @seed(pytestconfig.getoption("--case-seed"))
-    @settings(
-        max_examples=pytestconfig.getoption("--cases"),
+def draw_latent(draw, tier):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    sparse = draw(st.booleans())
+    dtype, kv = one_of((BF16, None), (FP16, None), (BF16, E4M3), *[(BF16, DS_MLA)] * sparse)
+    queries = st.integers(0, 1 if sparse else one_of(1, 2, 4, tier.size(40, 9)))
+    requests = st.tuples(queries, st.integers(0, tier.size(6000, 200)))
+    requests = draw(st.lists(requests, min_size=1, max_size=tier.size(40, 3)))
+    assume(any(queries for queries, _ in requests))
+    case = latent(
+        requests,
+        heads=(one_of(1, 8, 16, 20, 32, tier.size(128, 40)), 1),
+        dtype=dtype,
+        kv=kv,
+        block_size=one_of(16, 64, 48),
+        lse=draw(st.booleans()),
+        garbage=one_of(math.nan, math.inf),
+        padding=one_of(0, 0, 3),
+        num_splits=one_of(0, 0, 1, 5),
+        sm_margin=one_of(0, 0, 1, 1000),
+        seed=draw(st.integers(0, 1000)),
+    )
+    return Sparse if sparse else Layer, case
+
+
+def for_random(draw_one, tier, config, share, check):
+    options = settings(
+        max_examples=max(1, config.getoption("--cases") // share),
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.composite(lambda draw: draw_case(draw, tier))())
+    cases = given(st.composite(lambda draw: draw_one(draw, tier))())
+    seed(config.getoption("--case-seed"))(options(cases(check)))()
+
+
+@pytest.mark.timeout(0)
+def test_random_cases(tier, pytestconfig):
     def check(case):
         case.check(tier)
 
-    check()
+    for_random(draw_case, tier, pytestconfig, 1, check)
+
+
+@pytest.mark.timeout(0)
+def test_random_latent_cases(tier, pytestconfig):
+    """A quarter as many."""
+
+    def check(drawn):
+        kind, case = drawn
+        layer = kind(case, tier.place)
+        layer.assert_right(*layer.run(tier))
+
+    for_random(draw_latent, tier, pytestconfig, 4, check)

@@ -18,6 +18,7 @@ class alignas(8) Barrier {
   void init(int arrivals);
   void arrive() { arrive_expecting(0); }
   void arrive_expecting(int bytes);
+  void expect_copies();
   void receive(int bytes);
   void await(int parity);
   void await_idly(int parity) { await(parity); }
@@ -29,9 +30,11 @@ class alignas(8) Barrier {
 };
 
 // Where the 128-byte swizzle puts a byte of shared memory.
-inline char* swizzled(uint32_t offset) { return shared_memory + (offset ^ (offset >> 7 & 7) << 4); }
+inline uint32_t swizzled(uint32_t offset) { return offset ^ (offset >> 7 & 7) << 4; }
 
-void load_box(void* to, const CUtensorMap& map, Barrier& barrier, std::array<int, 4> corner);
+// Into block `rank` of the cluster.
+void load_box(void* to, const CUtensorMap& map, Barrier& barrier, std::array<int, 4> corner,
+              int rank);
 void load_bytes(void* to, const void* from, int bytes, Barrier& barrier);
 
 }  // namespace sim

@@ -36,7 +36,7 @@ inline void __syncwarp() { sim::sync_warp(); }
 inline void __syncthreads() { sim::named_barrier(0, blockDim.x, true); }
 inline void __threadfence() {}
 inline void __threadfence_system() {}
-inline bool __any_sync(unsigned, bool value) { return sim::any_lane(value); }
+inline bool __any_sync(unsigned, bool value) { return sim::ballot(value); }
 
 template <class Value>
 Value __shfl_sync(unsigned, Value value, int lane) {
@@ -46,6 +46,8 @@ Value __shfl_sync(unsigned, Value value, int lane) {
   memcpy(&value, &bits, sizeof(value));
   return value;
 }
+
+inline unsigned __ballot_sync(unsigned, bool value) { return sim::ballot(value); }
 
 template <class Value>
 Value __shfl_xor_sync(unsigned mask, Value value, int bits) {
@@ -58,7 +60,7 @@ Value __shfl_up_sync(unsigned mask, Value value, unsigned by) {
 }
 
 inline int __reduce_min_sync(unsigned, int value) { return sim::least_lane(value); }
-inline bool __syncthreads_or(bool value) { return sim::any_thread(value); }
+inline bool __syncthreads_or(bool value) { return sim::any_thread(0, blockDim.x, value); }
 
 inline int atomicAdd(int* at, int value) { return std::exchange(*at, *at + value); }
 
@@ -88,6 +90,7 @@ enum {
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaFuncAttributePreferredSharedMemoryCarveout,
   cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeClusterDimension,
 };
 
 using cudaStream_t = void*;
@@ -100,6 +103,9 @@ struct cudaLaunchAttribute {
   int id;
   struct {
     int programmaticStreamSerializationAllowed;
+    struct {
+      unsigned x, y, z;
+    } clusterDim;
   } val;
 };
 

@@ -43,11 +43,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char*, void** function, int, 
 cudaError_t sim::launch(const cudaLaunchConfig_t& config, const void* kernel,
                         const std::function<void()>& body) {
   const int blocks = config.gridDim.x, threads = config.blockDim.x;
-  if (blocks < 1 || threads < 1 || threads > kMaxThreads || threads % 32 ||
+  const int cluster = config.numAttrs > 1 ? config.attrs[1].val.clusterDim.x : 1;
+  if (blocks < 1 || blocks % cluster || cluster > kMaxCluster || threads < 1 ||
+      threads > kMaxThreads || threads % 32 ||
       config.dynamicSmemBytes > std::max(48 * 1024, reserved_bytes[kernel])) {
     return outcome("invalid configuration");
   }
-  return outcome(run_grid(blocks, threads, config.dynamicSmemBytes, body));
+  return outcome(run_grid(blocks, cluster, threads, config.dynamicSmemBytes, body));
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* data,

@@ -13,7 +13,7 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace sim {
 
-alignas(1024) char shared_memory[kMaxSharedBytes];
+char* shared_memory;
 
 namespace {
 
@@ -36,20 +36,31 @@ struct Warp {
 
 struct NamedBarrier {
   std::bitset<kMaxThreads> arrived;
-  uint16_t phase;
+  uint16_t phase = 0;
+  int vote = -1;  // The last phase in which a thread said yes.
 };
 
 struct Block {
   Warp warps[kMaxThreads / 32] = {};
   NamedBarrier barriers[16] = {};
-  std::vector<std::function<void()>> events;
-  int running = 0, shared_bytes = 0;
+  int running = 0;
   bool awaited = false;
-  int vote = -1;  // The last phase of barrier 0 in which a thread said yes.
 };
 
-Thread threads[kMaxThreads];
-Block block;
+struct Cluster {
+  Block blocks[kMaxCluster];
+  std::vector<std::function<void()>> events;
+  int first_block = 0, threads = 0, shared_bytes = 0, arrived = 0;
+  uint16_t phase = 0;
+
+  bool running() const { return blocks[0].running || blocks[1].running; }
+};
+
+alignas(1024) char memories[kMaxCluster][kMaxSharedBytes];
+Thread threads[kMaxCluster * kMaxThreads];
+Cluster cluster;
+Block* block;
+int current;
 jmp_buf scheduler;
 const std::function<void()>* body;
 const char* const seed = getenv("QUIRE_TEST_SEED");
@@ -58,7 +69,7 @@ std::string failure;
 uint64_t blocks_run = 0;
 bool awaited_predecessor, released_before_waiting;
 
-Thread& self() { return threads[threadIdx.x]; }
+Thread& self() { return threads[current]; }
 
 void yield() {
   if (!_setjmp(self().place)) _longjmp(scheduler, 1);
@@ -69,13 +80,16 @@ void fiber() {
   for (;;) {
     (*body)();
     self().running = false;
-    --block.running;
+    --block->running;
     yield();
   }
 }
 
 void resume(int index) {
-  Thread& thread = threads[threadIdx.x = index];
+  const int rank = index >= int(blockDim.x);
+  threadIdx = index - rank * blockDim.x, blockIdx = cluster.first_block + rank;
+  block = cluster.blocks + rank, shared_memory = memories[rank];
+  Thread& thread = threads[current = index];
   if (_setjmp(scheduler)) return;
   thread.awaited = nullptr;
   if (thread.started) _longjmp(thread.place, 1);
@@ -99,16 +113,16 @@ bool step_warp(int warp) {
 }
 
 bool run_event() {
-  if (block.events.empty()) return false;
-  std::swap(block.events[random() % block.events.size()], block.events.back());
-  block.events.back()();
-  block.events.pop_back();
+  if (cluster.events.empty()) return false;
+  std::swap(cluster.events[random() % cluster.events.size()], cluster.events.back());
+  cluster.events.back()();
+  cluster.events.pop_back();
   return true;
 }
 
 // A warp runs for anything from one step to thousands, so each gets far ahead of the others.
 bool run_some_warp() {
-  const int warps = blockDim.x / 32, first = random() % warps;
+  const int warps = cluster.threads / 32, first = random() % warps;
   for (int i = 0; i < warps; ++i) {
     const int warp = (first + i) % warps;
     if (!step_warp(warp)) continue;
@@ -120,7 +134,7 @@ bool run_some_warp() {
 
 // Ends the delays of one warp, and says whether any had one.
 bool wake_some_warp() {
-  const int warps = blockDim.x / 32, first = random() % warps;
+  const int warps = cluster.threads / 32, first = random() % warps;
   bool woken = false;
   for (int i = 0; i < warps && !woken; ++i) {
     Thread* lanes = threads + (first + i) % warps * 32;
@@ -135,25 +149,31 @@ uint32_t draw_slow_lanes() {
   return coin() ? 0 : kinds[random() / 16 % 4];
 }
 
-void run_block(int shared_bytes) {
+void run_cluster(int first, int blocks, int shared_bytes) {
   ++blocks_run;
-  block = {.running = int(blockDim.x), .shared_bytes = shared_bytes};
-  memset(shared_memory, kPoison, shared_bytes);
-  for (unsigned i = 0, slow_lanes = 0; i < blockDim.x; ++i) {
+  cluster = {
+      .first_block = first, .threads = blocks * int(blockDim.x), .shared_bytes = shared_bytes};
+  for (int rank = 0; rank < blocks; ++rank) {
+    cluster.blocks[rank].running = blockDim.x;
+    memset(memories[rank], kPoison, shared_bytes);
+  }
+  for (unsigned i = 0, slow_lanes = 0; int(i) < cluster.threads; ++i) {
     if (i % 32 == 0) slow_lanes = draw_slow_lanes();
     threads[i].slow = slow_lanes >> i % 32 & 1;
     threads[i].delayed = false;
     threads[i].running = true;
     threads[i].awaited = nullptr;
   }
-  while (block.running && failure.empty()) {
+  while (cluster.running() && failure.empty()) {
     if (coin()) run_event();
     if (!run_some_warp() && !run_event() && !wake_some_warp()) failure = "deadlock";
   }
   if (!failure.empty()) return;
-  if (!block.events.empty()) failure = "the block ended with a copy in flight";
-  for (const NamedBarrier& barrier : block.barriers) {
-    if (barrier.arrived.any()) failure = "the block ended with a barrier half arrived at";
+  if (!cluster.events.empty()) failure = "the block ended with a copy in flight";
+  for (const Block& each : cluster.blocks) {
+    for (const NamedBarrier& barrier : each.barriers) {
+      if (barrier.arrived.any()) failure = "the block ended with a barrier half arrived at";
+    }
   }
 }
 
@@ -166,10 +186,10 @@ void trade(Trade* const* lanes) {
   for (int i = 0; i < 32; ++i) lanes[i]->taken = lanes[lanes[i]->from]->given;
 }
 
-void vote(bool* const* lanes) {
-  bool any = false;
-  for (int i = 0; i < 32; ++i) any |= *lanes[i];
-  for (int i = 0; i < 32; ++i) *lanes[i] = any;
+void vote(uint32_t* const* lanes) {
+  uint32_t bits = 0;
+  for (int i = 0; i < 32; ++i) bits |= *lanes[i] << i;
+  for (int i = 0; i < 32; ++i) *lanes[i] = bits;
 }
 
 void find_least(int* const* lanes) {
@@ -198,14 +218,14 @@ void arrive(Arrival* const* lanes) {
 
 }  // namespace
 
-std::string run_grid(int blocks, int count, int shared_bytes, const std::function<void()>& kernel) {
+std::string run_grid(int blocks, int size, int count, int shared_bytes,
+                     const std::function<void()>& kernel) {
   gridDim = blocks, blockDim = count, body = &kernel;
   failure.clear();
   awaited_predecessor = released_before_waiting = false;
   const bool backwards = coin();
-  for (int i = 0; i < blocks; ++i) {
-    blockIdx = backwards ? blocks - 1 - i : i;
-    run_block(shared_bytes);
+  for (int i = 0; i < blocks; i += size) {
+    run_cluster(backwards ? blocks - size - i : i, size, shared_bytes);
     if (failure.empty()) continue;
     for (Thread& thread : threads) thread.started = false;
     return "block " + std::to_string(blockIdx.x) + ": " + failure;
@@ -222,6 +242,13 @@ bool coin() { return random() >> 8 & 1; }
 
 uint64_t block_serial() { return blocks_run; }
 
+int thread_in_cluster() { return current; }
+
+void* in_block(int rank, void* pointer) {
+  require(cluster.blocks[rank].running, "the other block of the cluster has ended");
+  return memories[rank] + shared_offset(pointer, 1, 1);
+}
+
 void sleep_until_changed(const uint16_t& counter) {
   self().awaited = &counter;
   self().seen = counter;
@@ -234,23 +261,23 @@ void dawdle() {
   yield();
 }
 
-void later(std::function<void()> event) { block.events.push_back(std::move(event)); }
+void later(std::function<void()> event) { cluster.events.push_back(std::move(event)); }
 
-void note_predecessor_awaited() { awaited_predecessor = block.awaited = true; }
+void note_predecessor_awaited() { awaited_predecessor = block->awaited = true; }
 
-void note_successor_released() { released_before_waiting |= !block.awaited; }
+void note_successor_released() { released_before_waiting |= !block->awaited; }
 
 bool released_early() { return released_before_waiting; }
 
 uint32_t shared_offset(const void* pointer, int bytes, int alignment) {
   const int64_t offset = static_cast<const char*>(pointer) - shared_memory;
-  require(offset >= 0 && offset + bytes <= block.shared_bytes, "outside shared memory");
+  require(offset >= 0 && offset + bytes <= cluster.shared_bytes, "outside shared memory");
   require(offset % alignment == 0, "misaligned shared memory");
   return offset;
 }
 
 void meet_untyped(void* mine, void (*act)(void* const*)) {
-  Warp& warp = block.warps[threadIdx.x / 32];
+  Warp& warp = block->warps[threadIdx.x / 32];
   require(warp.present == 0 || warp.act == act, "a warp's lanes are at different instructions");
   warp.act = act;
   warp.items[threadIdx.x % 32] = mine;
@@ -270,9 +297,10 @@ uint64_t shuffle(uint64_t value, int from) {
   return mine.taken;
 }
 
-bool any_lane(bool value) {
-  meet<bool, vote>(value);
-  return value;
+uint32_t ballot(bool value) {
+  uint32_t bits = value;
+  meet<uint32_t, vote>(bits);
+  return bits;
 }
 
 int least_lane(int value) {
@@ -280,20 +308,27 @@ int least_lane(int value) {
   return value;
 }
 
-bool any_thread(bool value) {
-  const int phase = block.barriers[0].phase;
-  if (value) block.vote = phase;
-  named_barrier(0, blockDim.x, true);
-  const bool any = block.vote == phase;
-  named_barrier(0, blockDim.x, true);
+bool any_thread(int id, int count, bool value) {
+  NamedBarrier& barrier = block->barriers[id];
+  const int phase = barrier.phase;
+  if (value) barrier.vote = phase;
+  named_barrier(id, count, true);
+  const bool any = barrier.vote == phase;
+  named_barrier(id, count, true);
   return any;
 }
 
 void named_barrier(int id, int count, bool wait) {
-  Arrival mine = {block.barriers[id], unsigned(count), 0};
+  Arrival mine = {block->barriers[id], unsigned(count), 0};
   meet<Arrival, arrive>(mine);
   if (wait && mine.barrier.phase == mine.phase) sleep_until_changed(mine.barrier.phase);
   dawdle();
+}
+
+void sync_cluster() {
+  sync_warp();
+  if (++cluster.arrived < cluster.threads) return sleep_until_changed(cluster.phase);
+  cluster.arrived = 0, ++cluster.phase;
 }
 
 }  // namespace sim

@@ -1,4 +1,4 @@
-// A GPU's threads as fibers. Blocks run one after another, and their warps in a seeded random
+// A GPU's threads as fibers. Clusters run one after another, and their warps in a seeded random
 // order. Some warps and lanes of each block are slow, and fall as far behind at a barrier as the
 // others let them. Code that leans on timing thus gives wrong numbers or a reported deadlock.
 #pragma once
@@ -17,13 +17,13 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace sim {
 
-constexpr int kMaxThreads = 512, kMaxSharedBytes = 227 * 1024;
+constexpr int kMaxThreads = 512, kMaxCluster = 2, kMaxSharedBytes = 227 * 1024;
 
 // Unwritten shared memory, and that of a copy in flight: NaN in every float format but E2M1.
 constexpr int kPoison = 0xFF;
 
 // Returns why the grid failed, or nothing.
-std::string run_grid(int blocks, int threads, int shared_bytes,
+std::string run_grid(int blocks, int cluster, int threads, int shared_bytes,
                      const std::function<void()>& kernel);
 
 [[noreturn]] void fail(const char* rule);
@@ -34,8 +34,11 @@ inline void require(bool holds, const char* rule) {
 
 bool coin();
 
-// Differs for every block that has run.
+// Differs for every cluster that has run.
 uint64_t block_serial();
+
+// Of the running thread, below kMaxCluster * kMaxThreads.
+int thread_in_cluster();
 
 void sleep_until_changed(const uint16_t& counter);
 
@@ -51,7 +54,10 @@ void note_successor_released();
 // Whether a block of the last kernel released its successor before it had waited.
 bool released_early();
 
-extern char shared_memory[kMaxSharedBytes];
+extern char* shared_memory;  // The running block's.
+
+// The same place in the shared memory of a block of the cluster, which must still be running.
+void* in_block(int rank, void* pointer);
 
 // The offset of `bytes` of shared memory, which must be within the block's and so aligned.
 uint32_t shared_offset(const void* pointer, int bytes, int alignment);
@@ -69,12 +75,14 @@ void sync_warp();
 // The value of another lane.
 uint64_t shuffle(uint64_t value, int from);
 
-bool any_lane(bool value);
+// A bit for each lane that says yes.
+uint32_t ballot(bool value);
 int least_lane(int value);
 
-// With a barrier of the whole block.
-bool any_thread(bool value);
+// With a named barrier.
+bool any_thread(int id, int threads, bool value);
 
 void named_barrier(int id, int threads, bool wait);
+void sync_cluster();
 
 }  // namespace sim

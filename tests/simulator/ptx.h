@@ -91,7 +91,9 @@ Storage& shared_memory() {
   return *reinterpret_cast<Storage*>(sim::shared_memory);
 }
 
-inline uint32_t shared_address(const void* pointer) { return sim::shared_offset(pointer, 1, 1); }
+inline uint32_t shared_address(const void* pointer) {
+  return sim::shared_offset(pointer, 1, 1) | sim::thread_in_cluster() / blockDim.x << 24;
+}
 inline void release_successor() { sim::note_successor_released(); }
 inline void forget_stale_reads() {}
 inline int load_fresh(const int& from) { return from; }
@@ -125,6 +127,7 @@ void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 
 inline void fence_async_proxy() {}
 inline void named_sync(int id, int threads) { sim::named_barrier(id, threads, true); }
+inline bool named_any(int id, int threads, bool yes) { return sim::any_thread(id, threads, yes); }
 inline void named_arrive(int id, int threads) { sim::named_barrier(id, threads, false); }
 
 template <int kRegisters>
@@ -146,7 +149,19 @@ struct Corner {
 inline void prefetch_box(const CUtensorMap&, Corner, bool = false) {}
 
 inline void load_box(void* to, const CUtensorMap& map, Barrier& barrier, Corner at, bool = false) {
-  sim::load_box(to, map, barrier, {at.column, at.head, at.token, at.page});
+  sim::load_box(to, map, barrier, {at.column, at.head, at.token, at.page},
+                sim::thread_in_cluster() / blockDim.x);
+}
+
+inline void sync_pair() { sim::sync_cluster(); }
+
+inline void arrive_in(int rank, Barrier& barrier) {
+  static_cast<Barrier*>(sim::in_block(rank, &barrier))->arrive();
+}
+
+inline void load_box_for_pair(void* to, const CUtensorMap& map, Barrier& barrier, Corner at, bool) {
+  for (int rank : {0, 1})
+    sim::load_box(to, map, barrier, {at.column, at.head, at.token, at.page}, rank);
 }
 
 inline void begin_products() { sim::fence_products(); }
@@ -159,9 +174,9 @@ void await_products() {
 template <class Value, int kCount>
 void pin(Value (&)[kCount]) {}
 
-template <class T, int kSums>
+template <class T, bool kDown = false, int kSums>
 void wgmma_shared(float (&d)[kSums], uint64_t a, uint64_t b, bool add) {
-  sim::start_product({values<T>(), d, 2 * kSums, nullptr, a, b, false, add});
+  sim::start_product({values<T>(), d, 2 * kSums, nullptr, a, b, kDown, add});
 }
 
 template <class T, bool kDown, int kSums>

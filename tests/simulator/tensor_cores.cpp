@@ -106,6 +106,17 @@ struct Descriptor {
     require(start % 1024 + 32 <= 128, "a descriptor starts within a swizzle pattern");
   }
 
+  // Calls `use(mn - first, k, code)` for `count` rows or columns.
+  template <class Use>
+  void read(bool down, int first, int count, Use use) const {
+    for (int k = 0; k < 16; k += down ? 1 : 8) {
+      for (int mn = 0; mn < count; mn += down ? 8 : 1) {
+        const uint16_t* codes = down ? mn_major(first + mn, k) : k_major(first + mn, k);
+        for (int i = 0; i < 8; ++i) use(down ? mn + i : mn, down ? k : k + i, codes[i]);
+      }
+    }
+  }
+
   // The eight values from (mn, k) on, along K or along MN.
   const uint16_t* k_major(int mn, int k) const {
     return at(mn / 8 * stride + mn % 8 * 128 + 2 * k);
@@ -115,8 +126,9 @@ struct Descriptor {
   }
 
   const uint16_t* at(uint32_t offset) const {
-    shared_offset(swizzled(start + offset), 16, 16);
-    return reinterpret_cast<const uint16_t*>(swizzled(start + offset));
+    const char* codes = shared_memory + swizzled(start + offset);
+    shared_offset(codes, 16, 16);
+    return reinterpret_cast<const uint16_t*>(codes);
   }
 };
 
@@ -131,20 +143,12 @@ void run(const WarpProduct& lanes) {
     for (int i = 0; i < 32; ++i) unpack_left(product.values, lanes[i].held, i, a);
   } else {
     const Descriptor left(product.a);
-    for (int k = 0; k < 16; k += 8) {
-      for (int m = 0; m < 16; ++m) {
-        const uint16_t* codes = left.k_major(threadIdx.x / 32 % 4 * 16 + m, k);
-        for (int i = 0; i < 8; ++i) a[m][k + i] = product.values[codes[i]];
-      }
-    }
+    const int first = threadIdx.x / 32 % 4 * 16;
+    left.read(product.down, first, 16,
+              [&](int m, int k, uint16_t code) { a[m][k] = product.values[code]; });
   }
-  for (int k = 0; k < 16; k += product.down ? 1 : 8) {
-    for (int n = 0; n < product.columns; n += product.down ? 8 : 1) {
-      const uint16_t* codes = product.down ? right.mn_major(n, k) : right.k_major(n, k);
-      for (int i = 0; i < 8; ++i)
-        (product.down ? b[k][n + i] : b[k + i][n]) = product.values[codes[i]];
-    }
-  }
+  right.read(product.held && product.down, 0, product.columns,
+             [&](int n, int k, uint16_t code) { b[k][n] = product.values[code]; });
   multiply(a, b, product.columns, product.add, [&](int lane) { return lanes[lane].d; });
 }
 
@@ -155,8 +159,8 @@ struct Pipeline {
   uint64_t block = 0;
 
   static Pipeline& mine() {
-    static Pipeline pipelines[kMaxThreads / 32];
-    Pipeline& pipeline = pipelines[threadIdx.x / 32];
+    static Pipeline pipelines[kMaxCluster * kMaxThreads / 32];
+    Pipeline& pipeline = pipelines[thread_in_cluster() / 32];
     if (pipeline.block != block_serial()) pipeline = {.block = block_serial()};
     return pipeline;
   }

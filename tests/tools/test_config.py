@@ -44,7 +44,7 @@ RNJ1 = hf(
 NOT_LATENT = dict(num_hidden_layers=2, qk_nope_head_dim=0, qk_rope_head_dim=0, kv_lora_rank=0)
 HYBRID = hf("qwen3_5_text", "Qwen3_5ForCausalLM", num_hidden_layers=4, mtp_num_hidden_layers=1)
 DEEPSEEK = hf("deepseek_v3", "DeepseekV3ForCausalLM")
-GLM_SPARSE = hf("glm_moe_dsa", "GlmMoeDsaForCausalLM")
+GLM_SPARSE = hf("glm_moe_dsa", "GlmMoeDsaForCausalLM", hidden_size=2048)
 FP8_WEIGHTS = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
 FP8_CACHE = dict(
     quant_method="compressed-tensors",
@@ -182,8 +182,8 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
 @pytest.mark.parametrize(
     ("config", "options", "latent", "dtypes"),
     [
-        (DEEPSEEK, "-tp 8", "16,F,F 48,F,T", "bf16"),
-        (DEEPSEEK, "-tp 8 --kv-cache-dtype fp8", "16,F,F 48,F,T", "bf16,bf16:fp8_e4m3"),
+        (DEEPSEEK, "-tp 8", "16,F,F 64,F,T", "bf16"),
+        (DEEPSEEK, "-tp 8 --kv-cache-dtype fp8", "16,F,F 64,F,T", "bf16,bf16:fp8_e4m3"),
         (GLM_SPARSE, "-tp 8", "8,T,F", "bf16"),
     ],
 )

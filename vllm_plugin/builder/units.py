@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, fields
+from itertools import product
 
 from ..catalog.variants import (
     QUANTISED_FORMATS,
     QUERY_DTYPES,
+    DecodeVariant,
     LatentVariant,
     PrefillVariant,
     Variant,
@@ -19,10 +21,11 @@ DEFAULT_DTYPES = (
 )
 
 _HEADERS = {
-    ("Prefill", "hopper"): "prefill/hopper/kernel.cuh",
-    ("Prefill", "portable"): "prefill/portable.cuh",
-    ("Decode", "portable"): "decode/kernel.cuh",
-    ("Latent", "portable"): "latent/kernel.cuh",
+    "hopper::Deep": "deep/kernel.cuh",
+    "hopper::Prefill": "prefill/hopper/kernel.cuh",
+    "portable::Prefill": "prefill/portable.cuh",
+    "portable::Decode": "decode/kernel.cuh",
+    "portable::Latent": "latent/kernel.cuh",
 }
 _ENTRIES = [*QUERY_DTYPES, *(f"{q}:{kv}" for q in QUERY_DTYPES for kv in QUANTISED_FORMATS)]
 _ENTRIES += [f"bf16:{DS_MLA.name}"]  # Its keys are bfloat16.
@@ -70,11 +73,22 @@ def _effort(variant: Variant, tier: str) -> tuple[int, ...]:
     return 0, variant.qgroup * variant.headsize
 
 
+def _kind(variant: Variant) -> str:
+    return type(variant).__name__.removesuffix("Variant")
+
+
+def _template(variant: Variant, entry: str, tier: str) -> str:
+    deep = isinstance(variant, LatentVariant) or (variant.headsize == 512 and entry in QUERY_DTYPES)
+    return f"{tier}::{'Deep' if deep and tier == 'hopper' else _kind(variant)}"
+
+
 def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
-    phase = type(variant).__name__.removesuffix("Variant")
-    kernels = ",\n".join(f"    {tier}::{phase}<Variant, {_types(each)}>" for each in dtypes)
+    phase = _kind(variant)
+    templates = {each: _template(variant, each, tier) for each in dtypes}
+    kernels = ",\n".join(f"    {t}<Variant, {_types(each)}>" for each, t in templates.items())
+    includes = sorted({f'#include "{_HEADERS[t]}"\n' for t in templates.values()})
     text = (
-        f'#include "{_HEADERS[phase, tier]}"\n'
+        f"{''.join(includes)}"
         '#include "host/registration.cuh"\n\n'
         "namespace quire {\n"
         f"using Variant = {phase}Variant<{str(variant).replace(',', ', ')}>;\n"
@@ -93,18 +107,23 @@ def _reads(variant: Variant, format: Format) -> bool:
     return variant.headsize % format.head_step == 0 and (paged or not format.anchored)
 
 
+def _compiled_as(variant: Variant, tier: str, format: Format) -> Variant:
+    if isinstance(variant, LatentVariant):
+        return variant.on_tier(tier, format.quantised)
+    return variant.on_tier(tier) if isinstance(variant, PrefillVariant) else variant
+
+
 def translation_units(
     variants: Iterable[Variant], dtypes: Sequence[str], hopper: bool
 ) -> list[Unit]:
-    """One unit per variant and tier. Only prefill has a kernel of its own for Hopper."""
-    units = []
+    """One unit per variant and tier. Only decode has no kernel of its own for Hopper."""
+    entries: dict[tuple[Variant, str], set[str]] = {}
     for variant in variants:
-        usable = [each for each in dtypes if _reads(variant, FORMATS[each.rpartition(":")[2]])]
-        if not usable:
-            continue
-        if isinstance(variant, PrefillVariant):
-            tiers = ("hopper", "portable") if hopper else ("portable",)
-            units += [_unit(variant.on_tier(tier), usable, tier) for tier in tiers]
-        else:
-            units.append(_unit(variant, usable, "portable"))
-    return list(dict.fromkeys(units))
+        both = hopper and not isinstance(variant, DecodeVariant)
+        for tier, entry in product(("hopper", "portable") if both else ("portable",), dtypes):
+            if _reads(variant, format := FORMATS[entry.rpartition(":")[2]]):
+                entries.setdefault((_compiled_as(variant, tier, format), tier), set()).add(entry)
+    return [
+        _unit(variant, [entry for entry in dtypes if entry in own], tier)
+        for (variant, tier), own in entries.items()
+    ]

@@ -133,11 +133,14 @@ def _select_latent(
     if not latent_kernels_read(spec.format, spec.sparse):
         return Selection(gap=f"no such latent kernel reads {spec.format.name}: use fp8_e4m3")
 
+    tier = "hopper" if any(kernel.tier == "hopper" for kernel in kernels) else "portable"
+
     def by_rows(prefill: bool) -> dict[int, Kernel]:
         return {
             kernel.variant.rows: kernel
             for kernel in kernels
             if isinstance(kernel.variant, LatentVariant)
+            and kernel.tier == tier
             and (kernel.variant.sparse, kernel.variant.prefill) == (spec.sparse, prefill)
         }
 

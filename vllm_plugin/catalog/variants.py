@@ -8,7 +8,7 @@ from ..core.formats import DS_MLA, E4M3, FORMATS, Format
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 QGROUPS = (8, 16, 32)
 PAGE_SIZES = (16, 32, 64)
-LATENT_ROWS = (8, 16, 24, 32, 48)
+LATENT_ROWS = (8, 16, 24, 32, 64)
 QUERY_DTYPES = tuple(name for name, f in FORMATS.items() if f.cxx_type and not f.quantised)
 QUANTISED_FORMATS = tuple(name for name, f in FORMATS.items() if f.quantised and not f.latent)
 
@@ -73,6 +73,13 @@ class LatentVariant(_Line):
     rows: int
     sparse: bool
     prefill: bool  # Whether it takes shared prefixes and the requests that outgrow a decode tile.
+
+    def on_tier(self, tier: str, quantised: bool = False) -> "LatentVariant":
+        """Hopper's tiles have 16, 32 or 64 rows. Only it has more than 32, and only in 16 bits."""
+        rows = self.rows if tier == "hopper" and not quantised else min(self.rows, 32)
+        if tier == "hopper":
+            rows = next(size for size in (16, 32, 64) if size >= rows)
+        return replace(self, rows=rows)
 
     def covers(self, need: "LatentVariant") -> bool:
         """Any number of rows will do, as any qgroup does."""

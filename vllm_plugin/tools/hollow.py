@@ -27,6 +27,7 @@ from ..engine.cpu.platform import QuireCpuPlatform
 
 _LARGEST_REAL = 1 << 17  # Elements. vLLM probes a model's head with three hidden states.
 _META, _CPU = torch.device("meta"), torch.device("cpu")
+_DATA: Any = torch.Tensor.data
 _H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
 
 
@@ -52,6 +53,12 @@ class _LargeTensorsAreShapes(TorchDispatchMode):  # type: ignore[no-untyped-call
         return func(*args, **kwargs)
 
 
+def _set_data(weight: torch.nn.Parameter, values: torch.Tensor) -> None:
+    """A small weight may be made a view of a large one, which has no values. It keeps its own."""
+    if weight.device == values.device:
+        _DATA.__set__(weight, values)
+
+
 class _Loader(DummyModelLoader):
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         with set_default_torch_dtype(model_config.dtype):
@@ -75,6 +82,7 @@ def no_weights() -> Iterator[None]:
             return_value=plain_experts,
         ),
         mock.patch.object(vocab_parallel_embedding, "resolve_quant_method", return_value=None),
+        mock.patch.object(torch.nn.Parameter, "data", property(_DATA.__get__, _set_data)),
         # Models hand these two their tensors' device, which is no GPU here.
         mock.patch.object(torch.cuda, "device", nullcontext),
         mock.patch.object(torch.cuda, "get_device_capability", return_value=capability),

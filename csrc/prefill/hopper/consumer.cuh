@@ -39,6 +39,7 @@ class Turns {
 template <class Config>
 class Consumer {
   using T = typename Config::T;
+  using Format = typename Config::Format;
   using Fragment = QueriesDown<1>;
   using RowSoftmax = Softmax<Config, Fragment>;
   static constexpr int kKeys = Config::kKeys;
@@ -72,6 +73,7 @@ class Consumer {
       queries_.start_scores(scores, shared_.k[at_.stage]);
       if (!values_in) [[unlikely]]
         shared_.v_ring.await_full(at_);
+      ptx::pin(sums), ptx::pin(weights);
       start_sums<typename Config::Weight>(sums, weights, shared_.v[at_.stage]);
       turns_.pass();
 
@@ -122,7 +124,7 @@ class Consumer {
     piece_at_.advance();
     if (piece.exists()) {
       shared_.q_ring.await_full(q_at_);
-      if constexpr (kAnchored<typename Config::Format>) rotate_queries();
+      if constexpr (kAnchored<Format> && !kUnrotates<T, Format>) rotate_queries();
       queries_.take(shared_.q[q_at_.stage], warp_);
       if (Config::kHoldsQueries) shared_.q_ring.release(q_at_);
     }
@@ -153,7 +155,7 @@ class Consumer {
 
   template <class Sums>
   QUIRE_DEVICE void leave_piece(const Piece& piece, RowSoftmax& softmax, Sums& sums) {
-    write_rows(params_, piece, 16 * warp_, softmax, sums);
+    write_rows<Config, Fragment>(params_, piece, {16 * warp_, 0}, softmax.finish(), sums);
     shared_.piece_ring.leave({int(&piece - shared_.pieces)});
   }
 

@@ -10,7 +10,7 @@ namespace quire::hopper {
 // Tiles of a power of two keys, so that a page of 32 or more is a few large TMA boxes.
 template <int kDepth>
 struct StandardPolicy {
-  static constexpr int kKeys = kDepth <= 128 ? 128 : kDepth <= 256 ? 64 : 32;
+  static constexpr int kKeys = kDepth <= 128 ? 128 : 64;
   static constexpr int kStages = kDepth <= 64 ? 3 : 2;
 
   static QUIRE_ANYWHERE int box_keys(const Layer& layer) {
@@ -22,7 +22,7 @@ struct StandardPolicy {
 // third stage, where there is room, covers the time that its many boxes take to issue.
 template <int kDepth>
 struct B16Policy {
-  static constexpr int kKeys = kDepth <= 128 ? 128 : kDepth <= 192 ? 112 : kDepth <= 256 ? 80 : 32;
+  static constexpr int kKeys = kDepth <= 128 ? 128 : kDepth <= 192 ? 112 : 80;
   static constexpr int kStages = kDepth <= 128 ? 3 : 2;
 
   static QUIRE_ANYWHERE int box_keys(const Layer&) { return 16; }
@@ -41,6 +41,7 @@ struct Config {
   using T = T_;
   using Format = Format_;
   static constexpr bool kStaged = kQuantised<Format>;
+  static constexpr bool kPaired = false;
   static constexpr int kDepth = Variant::kHeadSize;
   using Policy = std::conditional_t<
       kStaged, StagedPolicy<kDepth>,

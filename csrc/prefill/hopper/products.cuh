@@ -14,7 +14,7 @@ class Descriptor {
   Descriptor() = default;
 
   QUIRE_DEVICE Descriptor(const Source& tile, int first_row)
-      : low_(ptx::shared_address(tile.slabs[0][first_row]) / 16 + (kSlabChunks << 16)) {}
+      : low_(ptx::shared_address(tile.slabs[0][first_row]) % kWindow / 16 + (kSlabChunks << 16)) {}
 
   // 16 columns of every row.
   QUIRE_DEVICE uint64_t columns(int first) const {
@@ -28,6 +28,8 @@ class Descriptor {
   // The leading offset is from slab to slab, and the stride from eight rows to the next eight.
   static constexpr uint32_t kSlabChunks = Source::kRows * 8, kEightRows = 64,
                             kSwizzle128 = 1u << 30;
+
+  static constexpr uint32_t kWindow = 1 << 18;  // Above it, an address has the block's rank.
 
   QUIRE_DEVICE uint64_t at(uint32_t chunks) const {
     return uint64_t(kSwizzle128 | kEightRows) << 32 | (low_ + chunks);
@@ -75,12 +77,10 @@ class Queries {
   Descriptor<Source> rows_;
 };
 
-// sums += weights times V.
+// sums += weights times V. Both arrays must be pinned before.
 template <class T, int kSums, int kWords, class Values>
 QUIRE_DEVICE void start_sums(float (&sums)[kSums], uint32_t (&weights)[kWords], const Values& v) {
   const Descriptor b(v, 0);
-  ptx::pin(sums);
-  ptx::pin(weights);
   ptx::begin_products();
   QUIRE_UNROLL
   for (int key = 0; key < Values::kRows; key += 16) {

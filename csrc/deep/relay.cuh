@@ -1,0 +1,54 @@
+// How the scorer hands its results to the two summers: through one baton in shared memory.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "cache/strip.cuh"
+#include "ptx/barrier.cuh"
+
+namespace quire::hopper {
+
+class Relay {
+ public:
+  static QUIRE_DEVICE int thread() { return opaque(threadIdx.x) % 128; }
+
+  // The scorer writes between these two, and ends with the first.
+  static QUIRE_DEVICE void await_free() { ptx::named_sync(kFree, kThreads); }
+  static QUIRE_DEVICE void give() { ptx::named_arrive(kGiven, kThreads); }
+
+  // A summer reads between these two, and starts with the second.
+  static QUIRE_DEVICE void await_given() { ptx::named_sync(kGiven, kThreads); }
+  static QUIRE_DEVICE void free() { ptx::named_arrive(kFree, kThreads); }
+
+  // These wait for the other warps of the same warpgroup.
+  static QUIRE_DEVICE void meet_scorer() { ptx::named_sync(kScorer, 128); }
+  static QUIRE_DEVICE bool any_scorer(bool yes) { return ptx::named_any(kScorer, 128, yes); }
+  static QUIRE_DEVICE void meet_summer(int summer) { ptx::named_sync(kSummers + summer, 128); }
+
+ private:
+  enum { kFree = 1, kGiven, kScorer, kSummers };  // 0 is __syncthreads.
+  static constexpr int kThreads = 3 * 128;
+};
+
+// With queries down the products, thread i of each warpgroup has the same rows and keys, and
+// registers pass as they are. A piece's totals follow its last weights.
+struct DownBaton {
+  union {
+    uint4 weights[4][128];  // Of 16 keys each.
+    Totals<2> totals[128];
+  };
+  float2 shrink[32];  // For the sums so far, of the two rows of four lanes.
+};
+
+// With queries across, the weights are an operand in shared memory: one set, or one for each part.
+template <int kRows, int kSets>
+struct AcrossBaton {
+  union {
+    Tile<kRows, 64> weights[kSets];
+    float results[16][512];  // With the totals, the summers have this to turn their sums in.
+  };
+  float shrink[kRows];
+  Totals<kRows> totals;
+  float of_warps[4][kRows];  // The scorer's own.
+};
+
+}  // namespace quire::hopper
