@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .core.errors import IndexFault as IndexFault
     from .core.spec import AttentionSpec as AttentionSpec
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "AttentionSpec": "core.spec",
