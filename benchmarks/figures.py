@@ -24,13 +24,14 @@ from vllm_plugin.tools.bench.names import (
 from vllm_plugin.tools.bench.ratios import best, by_group, mean, ratio
 from vllm_plugin.tools.bench.results import Row, good_times, method
 
-KERNELS, ENGINE, LONG = "h100.json", "h100-engine.json", "h100-engine-long.json"
-HEAD_MAJOR, PORTABLE = "h100-head-major.json", "h100-portable.json"
-INVARIANT = "h100-batch-invariant.json"
-SMALL_ROWS, ANCHORED_ENGINE = "h100-anchored-latent.json", "h100-engine-anchored.json"
-REGISTRY, ONLINE = "registry.json", "h100-serve.json"
+KERNELS, HEAD_MAJOR, WITH_FLASHINFER = "kernels.json", "head-major.json", "flashinfer.json"
+PORTABLE, INVARIANT = "portable.json", "batch-invariant.json"
+ENGINE, LONG = "engine.json", "engine-long.json"
+ANCHORED_ENGINE, LATENT_ENGINE = "engine-anchored.json", "engine-latent.json"
+REGISTRY, ONLINE = "registry.json", "serve.json"
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
+Columns = Mapping[str, tuple[str, str]]  # A heading, and its figure's key and format.
 
 _GROUPS = {
     "shared": "where requests share a prefix",
@@ -53,15 +54,27 @@ _LOADS = {
     "chat": "for a chat mix that shares nothing",
     "one": "for one request",
 }
+_ENGINE_COLUMNS = {
+    "Tokens a second": ("tokens_per_s", ",.0f"),
+    "First token, ms": ("first_token_ms", ",.0f"),
+    "Per token, ms": ("per_token_ms", ".2f"),
+}
 _UNMEASURED = "Not measured."
 
 
 def read(folder: Path) -> Files:
-    names = (KERNELS, ENGINE, LONG, HEAD_MAJOR, PORTABLE, INVARIANT, SMALL_ROWS, ANCHORED_ENGINE)
-    optional = [ONLINE] if (folder / ONLINE).exists() else []
-    return {
-        name: json.loads((folder / name).read_bytes()) for name in (*names, REGISTRY, *optional)
-    }
+    return {path.name: json.loads(path.read_bytes()) for path in folder.glob("*.json")}
+
+
+def _only(files: Files, wanted: Callable[[str], bool]) -> Files:
+    """With only some groups of the kernel benchmark."""
+    rows = [row for row in files[KERNELS]["rows"] if wanted(row["group"])]
+    return {**files, KERNELS: files[KERNELS] | {"rows": rows}}
+
+
+def _ordinary(files: Files) -> Files:
+    """Without the groups that have a table on their own page."""
+    return _only(files, lambda group: group not in (*_LATENT_GROUPS, "anchored"))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
@@ -91,11 +104,16 @@ def _source(files: Files, name: str) -> str:
         parts += [f"{results['layout']}-major pages", method(results)]
         parts.append(f"the median of {results['rounds']} rounds")
     else:
-        caching = name == ONLINE or "side_by_side" in results
+        caching = name in (ONLINE, LATENT_ENGINE) or "side_by_side" in results
         parts.append(f"prefix caching {'on' if caching else 'off'}")
         repeats = results["repeats"]
         parts.append(f"the median of {repeats} runs" if repeats > 1 else "one run of each load")
     return f"From `{name}`: {', '.join(parts)}."
+
+
+def _gpu(files: Files, name: str) -> str:
+    """H100, of NVIDIA H100 80GB HBM3."""
+    return str(files[name]["machine"]["gpu"].split()[1])
 
 
 def _peers(rows: Sequence[Row]) -> list[str]:
@@ -137,7 +155,7 @@ def kernels(files: Files) -> str:
         notes.append(f"Quire's largest error against float64 is {max(errors):.2%}.")
     if missing := sum(outcome["status"] != "ok" for outcome in outcomes):
         notes.append(f"It has no valid time on {missing} of the {len(rows)} rows.")
-    return "\n".join([groups(files), *notes])
+    return "\n".join([groups(_ordinary(files)), *notes])
 
 
 def every_row(files: Files, name: str = KERNELS) -> str:
@@ -188,20 +206,18 @@ def cache_speeds(files: Files) -> str:
 
 
 def anchored_speeds(files: Files) -> str:
-    grouped = by_group(files[SMALL_ROWS]["rows"])
+    grouped = by_group(files[KERNELS]["rows"])
     lines = []
-    for rows in zip(grouped["anchored"], grouped["fp8"], strict=True):
+    for rows in zip(grouped.get("anchored", []), grouped.get("fp8", []), strict=False):
         ours, fp8 = (good_times(row["outcomes"])[QUIRE] for row in rows)
         lines.append([rows[0]["name"], _us(ours), _us(fp8), _times(fp8 / ours)])
     header = ["Workload", "Anchored, us", "FP8, us", "Ratio"]
-    return f"{_table(header, lines)}\n\n{_source(files, SMALL_ROWS)}"
+    return f"{_table(header, lines)}\n\n{_source(files, KERNELS)}"
 
 
 def latent(files: Files) -> str:
-    rows = [row for row in files[SMALL_ROWS]["rows"] if row["group"] in _LATENT_GROUPS]
-    own = {SMALL_ROWS: files[SMALL_ROWS] | {"rows": rows}}
-    means = groups(own, SMALL_ROWS).removesuffix(_source(own, SMALL_ROWS))
-    return means + every_row(own, SMALL_ROWS)
+    own = _only(files, lambda group: group in _LATENT_GROUPS)
+    return groups(own).removesuffix(_source(own, KERNELS)) + every_row(own)
 
 
 def served(files: Files, name: str) -> list[dict[str, Any]]:
@@ -214,15 +230,27 @@ def _layers(row: Mapping[str, Any]) -> str:
     return str(row.get("layers", 8))  # In a file without the field, every load had eight.
 
 
+def _compared(row: Mapping[str, Any], columns: Columns) -> list[str]:
+    pairs = (f"{row['quire'][k]:{f}} / {row['default'][k]:{f}}" for k, f in columns.values())
+    return [_times(row["ratio"]), *pairs]
+
+
 def engine(files: Files, name: str = ENGINE) -> str:
-    forms = {"tokens_per_s": ",.0f", "first_token_ms": ",.0f", "per_token_ms": ".2f"}
     lines = [
-        [f"`{row['load']}`", _layers(row), _times(row["ratio"])]
-        + [f"{row['quire'][k]:{form}} / {row['default'][k]:{form}}" for k, form in forms.items()]
+        [f"`{row['load']}`", _layers(row), *_compared(row, _ENGINE_COLUMNS)]
         for row in served(files, name)
     ]
-    header = ["Load", "Layers", "Ratio", "Tokens a second", "First token, ms", "Per token, ms"]
+    header = ["Load", "Layers", "Ratio", *_ENGINE_COLUMNS]
     return f"{_table(header, lines)}\n\n{_source(files, name)}"
+
+
+def latent_engine(files: Files) -> str:
+    lines = [
+        [row["model"], row["load"], row["default"]["backend"], *_compared(row, _ENGINE_COLUMNS)]
+        for row in files[LATENT_ENGINE]["rows"]
+    ]
+    header = ["Model", "Load", "Default", "Ratio", *_ENGINE_COLUMNS]
+    return f"{_table(header, lines, 3)}\n\n{_source(files, LATENT_ENGINE)}"
 
 
 def online(files: Files) -> str:
@@ -236,11 +264,7 @@ def online(files: Files) -> str:
         "Between tokens, ms": ("median_itl_ms", ".1f"),
         "Their 99th percentile": ("p99_itl_ms", ".1f"),
     }
-    lines = [
-        [f"`{row['load']}`", _times(row["ratio"])]
-        + [f"{row['quire'][k]:{form}} / {row['default'][k]:{form}}" for k, form in columns.values()]
-        for row in results["rows"]
-    ]
+    lines = [[f"`{row['load']}`", *_compared(row, columns)] for row in results["rows"]]
     return (
         f"{_table(['Load', 'Ratio', *columns], lines)}\n\n"
         f"Each pair is Quire / {results['backends']['default']}, and a time is the median unless "
@@ -255,9 +279,9 @@ def engine_headline(files: Files) -> str:
         return _UNMEASURED
     gains = [f"{_times(row['ratio'])} {_LOADS[row['load']]}" for row in rows]
     return _wrapped(
-        f"On an H100, with {_layers(rows[0])} layers of Llama 3.1 8B's shape, Quire's tokens a "
-        f"second over those of vLLM {files[ENGINE]['machine']['vllm']}'s default backend are "
-        f"{_listed(gains)}."
+        f"On an {_gpu(files, ENGINE)}, with {_layers(rows[0])} layers of Llama 3.1 8B's shape and "
+        f"dummy weights, Quire's tokens a second over those of vLLM "
+        f"{files[ENGINE]['machine']['vllm']}'s default backend are {_listed(gains)}."
     )
 
 
@@ -273,7 +297,9 @@ def kernel_headline(files: Files) -> str:
         peer = "FlashAttention-3's"
         if FA4 in _peers(files[KERNELS]["rows"]):
             peer += ", or FlashAttention-4's where that was timed and is faster,"
-        sentences.append(f"The kernels' speed over {peer} is {_listed(plain)}.")
+        sentences.append(
+            f"On an {_gpu(files, KERNELS)}, the kernels' speed over {peer} is {_listed(plain)}."
+        )
         if nvfp4 := mean(grouped.get("nvfp4", []), FLASHINFER):
             sentences.append(
                 f"Over an NVFP4 cache they are {_times(nvfp4)} as fast as FlashInfer's."
@@ -309,14 +335,15 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "engine": engine,
     "engine-long": partial(engine, name=LONG),
     "engine-anchored": partial(engine, name=ANCHORED_ENGINE),
+    "engine-latent": latent_engine,
     "serve": online,
     "anchored": anchored_speeds,
     "latent": latent,
     "architectures": architectures,
     "kernels": kernels,
-    "every-row": every_row,
+    "every-row": lambda files: every_row(_ordinary(files)),
     "overheads": overheads,
-    "head-major": partial(groups, name=HEAD_MAJOR),
+    "flashinfer": partial(groups, name=WITH_FLASHINFER),
     "portable": partial(groups, name=PORTABLE),
     "batch-invariant": partial(every_row, name=INVARIANT),
     "cache-speeds": cache_speeds,

@@ -77,8 +77,9 @@ def test_latent_groups_are_held_against_the_faster_of_their_peers():
     made = {
         name: make(FILES | {figures.KERNELS: results}) for name, make in figures.REGIONS.items()
     }
-    assert "| `mla` | FA3 or FlashMLA | 2 | 4.00x | 2.00x | 2.00x |" in made["kernels"]
-    assert "| `sparse` | h16 | 10.0 | 15.0 |" in made["every-row"]
+    assert "| `mla` | FA3 or FlashMLA | 2 | 4.00x | 2.00x | 2.00x |" in made["latent"]
+    assert "| `sparse` | h16 | 10.0 | 15.0 |" in made["latent"]
+    assert "`mla`" not in made["kernels"] + made["every-row"]
     headline = " ".join(made["kernel-headline"].split())
     assert "FA3 and FlashMLA is 4.00x on dense decodes and 1.50x on sparse ones" in headline
     assert "Best MLA" in report.render(results)
