@@ -63,7 +63,10 @@ _UNMEASURED = "Not measured."
 
 
 def read(folder: Path) -> Files:
-    return {path.name: json.loads(path.read_bytes()) for path in folder.glob("*.json")}
+    names = [KERNELS, HEAD_MAJOR, WITH_FLASHINFER, PORTABLE, INVARIANT, REGISTRY]
+    names += [ENGINE, LONG, ANCHORED_ENGINE, LATENT_ENGINE]
+    optional = [ONLINE] if (folder / ONLINE).exists() else []
+    return {name: json.loads((folder / name).read_bytes()) for name in (*names, *optional)}
 
 
 def _only(files: Files, wanted: Callable[[str], bool]) -> Files:
@@ -184,14 +187,15 @@ def overheads(files: Files) -> str:
     return _table(["Overhead", "Peer", "Quire, us", "Peer, us"], lines, 2)
 
 
-def cache_speeds(files: Files) -> str:
-    def time(name: str, group: str, workload: str) -> float | None:
-        rows = (r for r in files[name]["rows"] if (r["group"], r["name"]) == (group, workload))
-        return next((good_times(row["outcomes"]).get(QUIRE) for row in rows), None)
+def _time(files: Files, name: str, group: str, workload: str) -> float | None:
+    rows = (r for r in files[name]["rows"] if (r["group"], r["name"]) == (group, workload))
+    return next((good_times(row["outcomes"]).get(QUIRE) for row in rows), None)
 
+
+def cache_speeds(files: Files) -> str:
     def speeds(name: str, group: str) -> Iterable[str]:
         for plain, workload in (("long", "llama 64x4k"), ("prefill", "llama 8k")):
-            base, ours = time(KERNELS, plain, workload), time(name, group, workload)
+            base, ours = _time(files, KERNELS, plain, workload), _time(files, name, group, workload)
             yield _times(base / ours if base and ours else None)
 
     lines = [
@@ -206,11 +210,10 @@ def cache_speeds(files: Files) -> str:
 
 
 def anchored_speeds(files: Files) -> str:
-    grouped = by_group(files[KERNELS]["rows"])
     lines = []
-    for rows in zip(grouped.get("anchored", []), grouped.get("fp8", []), strict=False):
-        ours, fp8 = (good_times(row["outcomes"])[QUIRE] for row in rows)
-        lines.append([rows[0]["name"], _us(ours), _us(fp8), _times(fp8 / ours)])
+    for row in by_group(files[KERNELS]["rows"]).get("anchored", []):
+        ours, fp8 = (_time(files, KERNELS, group, row["name"]) for group in ("anchored", "fp8"))
+        lines.append([row["name"], _us(ours), _us(fp8), _times(ours and fp8 and fp8 / ours)])
     header = ["Workload", "Anchored, us", "FP8, us", "Ratio"]
     return f"{_table(header, lines)}\n\n{_source(files, KERNELS)}"
 

@@ -61,6 +61,21 @@ def test_missing_groups_loads_and_times_leave_gaps_and_no_figures():
     assert "| `fp8` | - | - |" in made["cache-speeds"]
 
 
+def test_an_anchored_row_is_held_against_the_fp8_row_of_its_name():
+    def row(group, name, us):
+        return ratios.row(group, name, 2, 5, {"Quire": {"status": "ok", "us": us}})
+
+    rows = [row("anchored", "a", 10), row("anchored", "b", 20), row("fp8", "b", 30)]
+    table = figures.anchored_speeds({figures.KERNELS: released("kernels") | {"rows": rows}})
+    assert "| a | 10.0 | - | - |\n| b | 20.0 | 30.0 | 1.50x |" in table
+
+
+def test_a_missing_results_file_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
+    assert publish.main([]) == 2
+    assert figures.KERNELS in capsys.readouterr().err
+
+
 def test_latent_groups_are_held_against_the_faster_of_their_peers():
     def row(group, **times):
         outcomes = {name: {"status": "ok", "us": us} for name, us in times.items()}
