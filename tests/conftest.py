@@ -11,7 +11,7 @@ TIERS = ["torch", "sim-hopper", "sim-portable", "cuda-hopper", "cuda-portable"]
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--cases", type=int, default=20, help="random cases for each tier of a Hypothesis test"
+        "--cases", type=int, default=30, help="random cases for each tier of a Hypothesis test"
     )
     parser.addoption("--case-seed", type=int, default=0, help="the seed of those cases")
 
