@@ -23,8 +23,9 @@ __global__ void __maxnreg__(Config::kRegisters) deep(const __grid_constant__ Map
   const auto set_up = [&] {
     if (threadIdx.x != 32) return;
     if (Config::kBoxed) ptx::prefetch_map(mapped.k), ptx::prefetch_map(mapped.v);
-    for (auto& ring : shared.parts) ring.init(4, 4 << Config::kPaired);
+    for (auto& ring : shared.parts) ring.init(DeepLoader<Config>::kArrivals, 4 << Config::kPaired);
     shared.piece_ring.init(1, Config::kThreads / 32);
+    shared.relay.init();
     ptx::fence_async_proxy();
   };
   if (!shared.queue.enter(params, set_up)) return;
@@ -43,11 +44,9 @@ __global__ void __maxnreg__(Config::kRegisters) deep(const __grid_constant__ Map
     take_registers<Config, Config::kScorerRegisters>();
     attend_all(
         std::conditional_t<kAcross, across::Scorer<Config>, down::Scorer<Config>>(params, shared));
-    Relay::await_free();
     shared.queue.end();
   } else {
     take_registers<Config, Config::kSummerRegisters>();
-    Relay::free();
     attend_all(
         std::conditional_t<kAcross, across::Summer<Config>, down::Summer<Config>>(params, shared));
   }

@@ -15,6 +15,9 @@ class DeepLoader {
   static constexpr int kSideSlabs = Config::kSideParts * kPartSlabs;
 
  public:
+  // At a part that is full: each warp, and over a list each lane again when its copies have landed.
+  static constexpr int kArrivals = Config::kBoxed ? 4 : 4 + 128;
+
   QUIRE_DEVICE DeepLoader(const MappedParams& params, typename Config::Shared& shared)
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
 
@@ -105,7 +108,7 @@ class DeepLoader {
     if constexpr (Config::kBoxed) {
       ptx::commit_copies(), ptx::await_copies<0>(), ptx::fence_async_proxy();
     } else {
-      each_ring([&](auto& ring) { ring.full[at_.stage].expect_copies(); });
+      each_ring([&](auto& ring) { ring.full[at_.stage].arrive_after_copies(); });
     }
     __syncwarp();
     if (lane_id() == 0) each_ring([&](auto& ring) { ring.full[at_.stage].arrive(); });

@@ -78,6 +78,7 @@ struct DeepConfig {
 
     PartRing parts[kParts];
     PieceRing piece_ring;
+    Relay::Barriers relay;
   };
   static constexpr int kSharedBytes = sizeof(Shared);
   static_assert(kSharedBytes <= 227 * 1024);

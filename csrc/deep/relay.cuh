@@ -7,17 +7,27 @@
 
 namespace quire::hopper {
 
+// Each thread has one. Every thread arrives, and at mbarriers, since racecheck follows neither a
+// lane that speaks for its warp nor bar.arrive.
 class Relay {
  public:
+  struct Barriers {
+    ptx::Barrier given, free;
+
+    QUIRE_DEVICE void init() { given.init(128), free.init(2 * 128); }
+  };
+
+  explicit QUIRE_DEVICE Relay(Barriers& barriers) : barriers_(barriers) {}
+
   static QUIRE_DEVICE int thread() { return opaque(threadIdx.x) % 128; }
 
-  // The scorer writes between these two, and ends with the first.
-  static QUIRE_DEVICE void await_free() { ptx::named_sync(kFree, kThreads); }
-  static QUIRE_DEVICE void give() { ptx::named_arrive(kGiven, kThreads); }
+  // The scorer writes between these two.
+  QUIRE_DEVICE void await_free() const { barriers_.free.await(!odd_); }
+  QUIRE_DEVICE void give() { barriers_.given.arrive(), odd_ = !odd_; }
 
-  // A summer reads between these two, and starts with the second.
-  static QUIRE_DEVICE void await_given() { ptx::named_sync(kGiven, kThreads); }
-  static QUIRE_DEVICE void free() { ptx::named_arrive(kFree, kThreads); }
+  // A summer reads between these two.
+  QUIRE_DEVICE void await_given() const { barriers_.given.await(odd_); }
+  QUIRE_DEVICE void free() { barriers_.free.arrive(), odd_ = !odd_; }
 
   // These wait for the other warps of the same warpgroup.
   static QUIRE_DEVICE void meet_scorer() { ptx::named_sync(kScorer, 128); }
@@ -25,8 +35,10 @@ class Relay {
   static QUIRE_DEVICE void meet_summer(int summer) { ptx::named_sync(kSummers + summer, 128); }
 
  private:
-  enum { kFree = 1, kGiven, kScorer, kSummers };  // 0 is __syncthreads.
-  static constexpr int kThreads = 3 * 128;
+  enum { kScorer = 1, kSummers };  // 0 is __syncthreads.
+
+  Barriers& barriers_;
+  bool odd_ = false;
 };
 
 // With queries down the products, thread i of each warpgroup has the same rows and keys, and

@@ -23,9 +23,10 @@ class Barrier {
                  : "memory");
   }
 
-  // The phase now also waits for the cp.async copies that this thread has started.
-  QUIRE_DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  // Arrives once the cp.async copies that this thread has started have landed.
+  QUIRE_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
 #define QUIRE_AWAIT(SLEEP)                                             \

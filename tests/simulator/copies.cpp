@@ -63,14 +63,13 @@ void Barrier::arrive_expecting(int bytes) {
   receive(-bytes);
 }
 
-void Barrier::expect_copies() {
+void Barrier::arrive_after_copies() {
   auto& [copies, committed, block, handed] = queue();
   if (!copies.empty() || !handed)
     handed = std::make_shared<std::deque<Copy>>(std::exchange(copies, {}));
-  ++bytes_;
   later([this, batch = handed] {
     for (const Copy& copy : std::exchange(*batch, {})) copy.land();
-    receive(1);
+    arrive();
   });
 }
 

@@ -18,7 +18,7 @@ class alignas(8) Barrier {
   void init(int arrivals);
   void arrive() { arrive_expecting(0); }
   void arrive_expecting(int bytes);
-  void expect_copies();
+  void arrive_after_copies();
   void receive(int bytes);
   void await(int parity);
   void await_idly(int parity) { await(parity); }

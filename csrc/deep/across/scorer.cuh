@@ -15,6 +15,7 @@ struct GroupFragment : QueriesAcross<Config::kRows / 8> {
 
   static QUIRE_DEVICE bool any(bool yes) { return Relay::any_scorer(yes); }
 
+  // The warps must have met since the last call, as they do in `any`.
   template <class Combine>
   static QUIRE_DEVICE void across_rows(float (&values)[Warp::kRows], Combine combine) {
     auto& of = ptx::shared_memory<typename Config::Shared>().baton.of_warps;
@@ -42,7 +43,7 @@ class Scorer {
 
  public:
   QUIRE_DEVICE Scorer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), warp_(warp_id() % 4) {}
+      : params_(params), shared_(shared), relay_(shared.relay), warp_(warp_id() % 4) {}
 
   QUIRE_DEVICE void attend(const Piece& piece) {
     start_queries<Config>(params_, piece, shared_.q);
@@ -62,15 +63,16 @@ class Scorer {
       softmax.admit(scores, tile * Config::kKeys + warp_ * kStripKeys,
                     [&](int offset) { return absent >> offset & 1; });
       softmax.weigh(scores);
-      Relay::await_free();
+      relay_.await_free();
       leave_weights(scores, softmax);
-      Relay::give();
+      relay_.give();
     }
+    Relay::meet_scorer();  // Another warp may still be reading the last maxima.
     softmax.finish();
-    Relay::await_free();
+    relay_.await_free();
     leave(shared_.baton.totals.maximum, softmax.maximum);
     leave(shared_.baton.totals.sum, softmax.sum);
-    Relay::give();
+    relay_.give();
   }
 
  private:
@@ -173,6 +175,7 @@ class Scorer {
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
+  Relay relay_;
   const int warp_;
   typename Config::PartRing::Cursor at_;
 };

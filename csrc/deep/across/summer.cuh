@@ -19,25 +19,25 @@ class Summer {
 
  public:
   QUIRE_DEVICE Summer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), summer_(warp_id() / 4 - 2) {}
+      : params_(params), shared_(shared), relay_(shared.relay), summer_(warp_id() / 4 - 2) {}
 
   QUIRE_DEVICE void attend(const Piece& piece) {
     Sums sums = {};
 #pragma unroll 1
     for (int left = piece.tiles.size(); left > 0; --left, at_.advance()) {
-      Relay::await_given();
+      relay_.await_given();
       rescale(sums);
       if constexpr (kQuantised<Format>) {
         accumulate_fp8(sums);
       } else {
         accumulate(sums);
       }
-      Relay::free();
+      relay_.free();
     }
-    Relay::await_given();
+    relay_.await_given();
     QUIRE_UNROLL
     for (int first = 0; first < Config::kRows; first += 16) write_rows(piece, sums, first);
-    Relay::free();
+    relay_.free();
   }
 
  private:
@@ -143,6 +143,7 @@ class Summer {
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
+  Relay relay_;
   const int summer_;
   typename Config::PartRing::Cursor at_;
 };

@@ -16,7 +16,7 @@ class Scorer {
 
  public:
   QUIRE_DEVICE Scorer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), warp_(warp_id() % 4) {}
+      : params_(params), shared_(shared), relay_(shared.relay), warp_(warp_id() % 4) {}
 
   QUIRE_DEVICE void attend(const Piece& piece) {
     start_queries<Config>(params_, piece, shared_.q);
@@ -34,14 +34,14 @@ class Scorer {
         softmax.admit(scores, tile * kKeys, [&](int offset) { return absent >> offset & 1; });
         softmax.weigh(scores);
       }
-      Relay::await_free();
+      relay_.await_free();
       if (has_rows) leave_weights(scores, softmax);
-      Relay::give();
+      relay_.give();
     }
     softmax.finish();
-    Relay::await_free();
+    relay_.await_free();
     shared_.baton.totals[Relay::thread()] = softmax;
-    Relay::give();
+    relay_.give();
   }
 
  private:
@@ -85,6 +85,7 @@ class Scorer {
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
+  Relay relay_;
   const int warp_;
   typename Config::PartRing::Cursor at_;
 };

@@ -16,7 +16,7 @@ class Summer {
 
  public:
   QUIRE_DEVICE Summer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), warp_(warp_id() - 8) {}
+      : params_(params), shared_(shared), relay_(shared.relay), warp_(warp_id() - 8) {}
 
   QUIRE_DEVICE void attend(const Piece& piece) {
     const bool has_rows = Config::has_rows(params_, piece, warp_);
@@ -24,14 +24,14 @@ class Summer {
 #pragma unroll 1
     for (int left = piece.tiles.size(); left > 0; --left, at_.advance()) {
       uint32_t weights[kKeys / 4] = {};
-      Relay::await_given();
+      relay_.await_given();
       if (has_rows) take_weights(weights), rescale(sums);
-      Relay::free();
+      relay_.free();
       accumulate(sums, weights);
     }
-    Relay::await_given();
+    relay_.await_given();
     auto totals = shared_.baton.totals[Relay::thread()];
-    Relay::free();
+    relay_.free();
     const Corner corner = {Config::first_row(warp_), warp_ / 4 * kColumns};
     if (has_rows) write_rows<Config, Fragment>(params_, piece, corner, totals, sums);
   }
@@ -73,6 +73,7 @@ class Summer {
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
+  Relay relay_;
   const int warp_;  // Among both summers' warps.
   typename Config::PartRing::Cursor at_;
 };
