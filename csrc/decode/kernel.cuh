@@ -6,6 +6,7 @@
 #include "decode/products.cuh"
 #include "decode/stream.cuh"
 #include "schedule/cost.cuh"
+#include "schedule/queue.cuh"
 
 namespace quire::portable {
 
@@ -46,19 +47,15 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
     return {0, 0, columns + joined * v_columns, v_columns, kStripKeys};
   }
 
-  // Prefill, if it has work, was launched just before. It has waited for the inputs and writes
-  // other rows, so decode runs beside it, and waits only to pass its end on to the merge.
+  // Each warp follows the block's run on its own.
   static QUIRE_DEVICE void run(const MappedParams& mapped, Shared& shared) {
     const AttentionParams& params = mapped.attention;
-    ptx::release_successor();
-    ptx::forget_stale_reads();
-    const Schedule schedule(params);
-    const Header header = *schedule.header;
+    const DecodeStart start(params);
     const int warp = warp_id();
-    copy_by_lanes(shared.ledgers[warp].run, schedule.runs[blockIdx.x]);
+    copy_by_lanes(shared.ledgers[warp].run, start.run(params));
     __syncwarp();
-    if (schedule_fits(params, header)) attend_run(mapped, shared, warp, header.prefill_blocks > 0);
-    if (blockIdx.x == 0) ptx::await_predecessor();
+    if (start.fits(params)) attend_run(mapped, shared, warp, start.beside_prefill());
+    start.end();
   }
 
  private:

@@ -102,22 +102,43 @@ class PrefillQueue {
   }
 };
 
-// The same for a decode block, whose pieces are those of its run. It lies in shared memory.
-//
-// Prefill, if it has work, was launched just before. It has waited for the inputs and writes other
-// rows, so decode runs beside it, and waits only at its `end`, to pass prefill's on to the merge.
+// How a decode block starts and ends. Prefill, if it has work, was launched just before. It has
+// waited for the inputs and writes other rows, so decode runs beside it, and waits only at its
+// `end`, to pass prefill's on to the merge.
+class DecodeStart {
+ public:
+  explicit QUIRE_DEVICE DecodeStart(const AttentionParams& params) {
+    ptx::release_successor();
+    ptx::forget_stale_reads();
+    header_ = *Schedule(params).header;
+  }
+
+  static QUIRE_DEVICE const Run& run(const AttentionParams& params) {
+    return Schedule(params).runs[blockIdx.x];
+  }
+  QUIRE_DEVICE bool fits(const AttentionParams& params) const {
+    return schedule_fits(params, header_);
+  }
+  QUIRE_DEVICE bool beside_prefill() const { return header_.prefill_blocks > 0; }
+
+  static QUIRE_DEVICE void end() {
+    if (blockIdx.x == 0) ptx::await_predecessor();
+  }
+
+ private:
+  Header header_;
+};
+
+// Hands a decode block the pieces of its run. It lies in shared memory.
 class DecodeQueue {
  public:
   template <class SetUp>
   QUIRE_DEVICE bool enter(const AttentionParams& params, SetUp set_up) {
-    ptx::release_successor();
-    ptx::forget_stale_reads();
-    const Schedule schedule(params);
-    const Header header = *schedule.header;
-    if (threadIdx.x < 32) copy_by_lanes(rest_, schedule.runs[blockIdx.x]);
-    if (threadIdx.x == 0) beside_prefill_ = header.prefill_blocks > 0;
+    const DecodeStart start(params);
+    if (threadIdx.x < 32) copy_by_lanes(rest_, start.run(params));
+    if (threadIdx.x == 0) beside_prefill_ = start.beside_prefill();
     set_up();
-    if (schedule_fits(params, header)) return true;
+    if (start.fits(params)) return true;
     end();
     return false;
   }
@@ -126,9 +147,7 @@ class DecodeQueue {
     if (!beside_prefill_) ptx::await_predecessor();
   }
   QUIRE_DEVICE void begin() const { await_inputs(); }
-  static QUIRE_DEVICE void end() {
-    if (blockIdx.x == 0) ptx::await_predecessor();
-  }
+  static QUIRE_DEVICE void end() { DecodeStart::end(); }
 
   QUIRE_DEVICE void next(Piece& piece, const AttentionParams& params, const Piece*) {
     take_piece(piece, params, rest_);
