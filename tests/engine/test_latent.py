@@ -168,7 +168,9 @@ class Step:
             causal=causal,
         )
 
-    def check(self, metadata):
+    def check(self, metadata, layers=1):
+        from vllm.forward_context import set_forward_context
+
         impl = self.layer.impl
         tokens = [
             (request, position if self.causal else keys - 1)
@@ -180,7 +182,9 @@ class Step:
             chosen = impl.topk_indices_buffer.fill_(7)  # What is left past the real tokens.
             chosen[: len(tokens)] = indexer.choice([p for _, p in tokens], 0, chosen.shape[1])
             seen = [row[row >= 0] for row in chosen[: len(tokens)]]
-        out, _ = impl.forward_mqa((self.q_v, self.q), self.cache, metadata, self.layer)
+        with set_forward_context(metadata, impl.config):
+            for _ in range(layers):
+                out, _ = impl.forward_mqa((self.q_v, self.q), self.cache, metadata, self.layer)
         plain = dict(causal=False, window=(-1, -1), softcap=0, slopes=None, sinks=None)
         for token, ((request, _), keys) in enumerate(zip(tokens, seen, strict=True)):
             rows = self.rows[self.table[request]].flatten(0, 1)[keys, None]
@@ -218,6 +222,25 @@ def replay(folder, **options):
 )
 def test_captured_decodes_drafts_and_drafters_follow_later_plans(on_cpu, saved, style, cache):
     assert on_cpu(replay, saved(style)[0], kv_cache_dtype=cache) == "UNIFORM_BATCH"
+
+
+def plans_of_sparse_steps(folder):
+    with simulated(folder) as (_, builder, layer):
+        step, seen = Step(layer, tokens=4), []
+        metadata = builder.build(0, step.set([(1, 100), (1, 3), (1, 64), (0, 0)]))
+        step.check(metadata)
+        with mock.patch.object(builder, "plan", wraps=builder.plan) as plan:
+            builder.build(0, step.set([(1, 3), (1, 100), (1, 64), (1, 9)]))
+            seen.append(plan.call_count)
+            for _ in range(2):
+                step.check(metadata, layers=3)
+                seen.append(plan.call_count)
+    return seen
+
+
+def test_each_forward_pass_plans_its_lists_once_and_a_build_never(on_cpu, saved):
+    """So a graph that is captured after a warm-up with the same metadata has its own plan."""
+    assert on_cpu(plans_of_sparse_steps, saved("glm-sparse")[0]) == [0, 1, 2]
 
 
 def other_steps(folder):

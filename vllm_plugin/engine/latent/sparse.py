@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.config.cache import CacheDType
+from vllm.forward_context import ForwardContext, get_forward_context
 from vllm.model_executor.layers.attention.sparse_mla_attention import (
     SparseMLACommonImpl,
     SparseMLACommonMetadata,
@@ -24,13 +25,7 @@ from .impl import LatentImpl, Queries
 
 @dataclass(kw_only=True)
 class SparseMetadata(SparseMLACommonMetadata):
-    plan: Plan | None = None  # Of the first tokens: those that attend to their lists.
-
-    @property
-    def expands_prompts(self) -> bool:
-        """vLLM does, if they are so short that every key would be chosen."""
-        by_lists = sparse_utils.SparseMLAPrefillRoute.SPARSE_MQA
-        return self.prefill is not None and self.prefill.route is not by_lists
+    builder: "SparseBuilder | None" = None
 
 
 class SparseBuilder(LatentBuilder, SparseMLACommonMetadataBuilder[SparseMetadata]):
@@ -41,6 +36,7 @@ class SparseBuilder(LatentBuilder, SparseMLACommonMetadataBuilder[SparseMetadata
         tokens = self.vllm_config.scheduler_config.max_num_batched_tokens
         self.tokens = torch.arange(tokens + 1, dtype=torch.int32, device=self.device)
         self.offsets, self.lengths = torch.zeros_like(self.tokens), torch.zeros_like(self.tokens)
+        self._planned: tuple[ForwardContext, Plan] | None = None
 
     def build(
         self,
@@ -51,9 +47,11 @@ class SparseBuilder(LatentBuilder, SparseMLACommonMetadataBuilder[SparseMetadata
         metadata: SparseMetadata = super().build(
             common_prefix_len, common_attn_metadata, fast_build
         )
-        if metadata.expands_prompts:
-            self.context.mend(metadata.prefill, metadata.num_decodes)
-        self._plan_lists(metadata)
+        prompts = metadata.prefill
+        # vLLM expands prompts that are so short that every key would be chosen.
+        if prompts and prompts.route is not sparse_utils.SparseMLAPrefillRoute.SPARSE_MQA:
+            self.context.mend(prompts, metadata.num_decodes)
+        metadata.builder = self
         return metadata
 
     def update_draft_decode_metadata(self, metadata: SparseMetadata) -> None:
@@ -62,16 +60,19 @@ class SparseBuilder(LatentBuilder, SparseMLACommonMetadataBuilder[SparseMetadata
             token_maps.compute_token_to_req_indices(
                 metadata.query_start_loc, metadata.req_id_per_token, count, count
             )
-        self._plan_lists(metadata)
+        self._planned = None
 
-    def _plan_lists(self, metadata: SparseMetadata) -> None:
+    def plan_lists(self, metadata: SparseMetadata, count: int) -> Plan:
+        """For the step's first `count` tokens. The first layer of a forward pass makes the plan,
+        so a CUDA graph holds its launches, and a replay costs the host nothing."""
+        this_pass = get_forward_context()
+        if self._planned is None or self._planned[0] is not this_pass:
+            self._planned = this_pass, self._plan_lists(metadata, count)
+        return self._planned[1]
+
+    def _plan_lists(self, metadata: SparseMetadata, count: int) -> Plan:
         """Each token is a request. Its list differs by layer, but starts with all its keys, which
         are no more than its sequence has. So one plan serves every layer."""
-        count = (
-            metadata.num_decode_tokens if metadata.expands_prompts else metadata.num_actual_tokens
-        )
-        if not count:
-            return
         assert isinstance(self.impl, SparseImpl) and metadata.seq_lens is not None
         offsets, lengths = self.offsets[: count + 1], self.lengths[:count]
         # The tokens that pad a graph get no query: the indexer does not write their lists.
@@ -80,7 +81,7 @@ class SparseBuilder(LatentBuilder, SparseMLACommonMetadataBuilder[SparseMetadata
         )
         torch.index_select(metadata.seq_lens, 0, metadata.req_id_per_token[:count], out=lengths)
         lengths.clamp_(max=self.impl.chosen().shape[1])
-        metadata.plan = self.plan(offsets, lengths, 1, None, causal=True)
+        return self.plan(offsets, lengths, 1, None, causal=True)
 
 
 class SparseImpl(LatentImpl, SparseMLACommonImpl[SparseMetadata]):
@@ -97,8 +98,10 @@ class SparseImpl(LatentImpl, SparseMLACommonImpl[SparseMetadata]):
     def forward_mqa(
         self, q: Queries, kv_c_and_k_pe_cache: Tensor, attn_metadata: SparseMetadata, layer: Any
     ) -> tuple[Tensor, Tensor | None]:
-        plan, count = attn_metadata.plan, len(q[0] if isinstance(q, tuple) else q)
-        assert plan is not None and plan.batch.size == count
+        assert attn_metadata.builder is not None
+        count = len(q[0] if isinstance(q, tuple) else q)
+        plan = attn_metadata.builder.plan_lists(attn_metadata, count)
+        assert plan.batch.size == count
         return self.attend(plan, q, kv_c_and_k_pe_cache, self._slots(attn_metadata, count), layer)
 
     def _slots(self, step: SparseMetadata, count: int) -> Tensor:
