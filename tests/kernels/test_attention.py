@@ -87,6 +87,16 @@ def test_all_head_sizes_are_right(tier, sizes):
     Case([(1, 200), (2, 77), (67, 130)], (4, 2), *sizes, block_size=64, lse=True).check(tier)
 
 
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("size_v", "columns"), [(128, 128), (72, 128), (136, 192)])
+def test_latent_prompts_take_the_narrowest_sums_that_hold_them(tier, causal, size_v, columns):
+    requests = [(1, 90), (150, 150), (20, 700), *tier.size([(2000, 3000), (64, 9000)], [])]
+    case = Case(requests, (2, 2), 192, size_v, block_size=None, causal=causal, lse=True)
+    if tier.device.hopper:
+        assert tier.device.select(case.spec, 150).prefill.columns == columns
+    case.check(tier)
+
+
 @pytest.mark.parametrize(
     "features",
     [{}, dict(window=(70, -1), sinks=True, dtype=FP16, block_size=48), dict(head_size_v=128)],

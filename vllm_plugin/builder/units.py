@@ -23,6 +23,7 @@ DEFAULT_DTYPES = (
 _HEADERS = {
     "hopper::Deep": "deep/kernel.cuh",
     "hopper::Prefill": "prefill/hopper/kernel.cuh",
+    "hopper::NarrowPrefill": "prefill/hopper/kernel.cuh",
     "portable::Prefill": "prefill/portable.cuh",
     "portable::Decode": "decode/kernel.cuh",
     "portable::Latent": "latent/kernel.cuh",
@@ -77,16 +78,21 @@ def _kind(variant: Variant) -> str:
     return type(variant).__name__.removesuffix("Variant")
 
 
-def _template(variant: Variant, entry: str, tier: str) -> str:
-    deep = isinstance(variant, LatentVariant) or (variant.headsize == 512 and entry in QUERY_DTYPES)
-    return f"{tier}::{'Deep' if deep and tier == 'hopper' else _kind(variant)}"
+def _templates(variant: Variant, entry: str, tier: str) -> list[str]:
+    if tier == "hopper":
+        plain = entry in QUERY_DTYPES
+        if not isinstance(variant, PrefillVariant) or (plain and variant.headsize == 512):
+            return ["hopper::Deep"]
+        if plain and variant.headsize == 192 and not variant.paged:
+            return ["hopper::Prefill", "hopper::NarrowPrefill"]
+    return [f"{tier}::{_kind(variant)}"]
 
 
 def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
     phase = _kind(variant)
-    templates = {each: _template(variant, each, tier) for each in dtypes}
-    kernels = ",\n".join(f"    {t}<Variant, {_types(each)}>" for each, t in templates.items())
-    includes = sorted({f'#include "{_HEADERS[t]}"\n' for t in templates.values()})
+    templates = [(t, each) for each in dtypes for t in _templates(variant, each, tier)]
+    kernels = ",\n".join(f"    {t}<Variant, {_types(each)}>" for t, each in templates)
+    includes = sorted({f'#include "{_HEADERS[t]}"\n' for t, _ in templates})
     text = (
         f"{''.join(includes)}"
         '#include "host/registration.cuh"\n\n'

@@ -30,6 +30,7 @@ class Kernel:
     tier: str  # "hopper" or "portable"
     variant: Variant
     dtypes: str  # An entry of QUIRE_DTYPES.
+    columns: int = max(HEAD_SIZES)  # The value columns that a block sums.
 
     def __str__(self) -> str:
         return f"{self.variant} ({self.tier}, {self.dtypes})"
@@ -90,12 +91,17 @@ def _best_qgroup(qgroups: Sequence[int], group: int, max_seqlen_q: int) -> int:
 def _pick_prefill(kernels: Sequence[Kernel], spec: AttentionSpec) -> Kernel | None:
     need = needed_prefill(spec)
     covering = [
-        (kernel.tier != "hopper", kernel.variant, kernel.index, kernel)
+        kernel
         for kernel in kernels
         if isinstance(kernel.variant, PrefillVariant)
         and kernel.variant.on_tier(kernel.tier).covers(need.on_tier(kernel.tier))
     ]
-    return min(covering)[-1] if covering else None
+
+    def rank(kernel: Kernel) -> tuple[object, ...]:
+        too_narrow = kernel.columns < spec.head_size_v  # Several blocks would score each key.
+        return kernel.tier != "hopper", kernel.variant, too_narrow, kernel.columns
+
+    return min(covering, key=rank, default=None)
 
 
 def _pick_decode(kernels: Sequence[Kernel], spec: AttentionSpec, queries: int) -> Kernel | None:

@@ -27,9 +27,9 @@ def extension() -> Any:
 def compiled_kernels(module: Any) -> list[Kernel]:
     kinds = {"prefill": PrefillVariant, "decode": DecodeVariant, "latent": LatentVariant}
     kernels = []
-    for index, (kind, tier, line, dtypes) in enumerate(module.kernels()):
+    for index, (kind, tier, line, dtypes, columns) in enumerate(module.kernels()):
         values = [n if n > 1 else bool(n) for n in line]  # No size is as small as a flag.
-        kernels.append(Kernel(index, tier, kinds[kind](*values), dtypes))
+        kernels.append(Kernel(index, tier, kinds[kind](*values), dtypes, columns))
     return kernels
 
 

@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 }
 
-template <class Variant, class T, class Format>
-struct Prefill : Config<Variant, T, Format> {
-  using Base = Config<Variant, T, Format>;
+template <class Variant, class T, class Format, int kWidest = kMaxColumns>
+struct Prefill : Config<Variant, T, Format, kWidest> {
+  using Base = Config<Variant, T, Format, kWidest>;
   static constexpr const char* kTier = "hopper";
   static constexpr bool kConfined = true;
   using Widening = Widen<Base>;
@@ -56,5 +56,10 @@ struct Prefill : Config<Variant, T, Format> {
     return boxes;
   }
 };
+
+// A latent model's prompts have keys of 192 and values of 128, whose sums leave room for a tile of
+// twice the keys.
+template <class Variant, class T, class Format>
+using NarrowPrefill = Prefill<Variant, T, Format, 128>;
 
 }  // namespace quire::hopper

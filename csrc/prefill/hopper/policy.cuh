@@ -8,9 +8,9 @@
 namespace quire::hopper {
 
 // Tiles of a power of two keys, so that a page of 32 or more is a few large TMA boxes.
-template <int kDepth>
+template <int kDepth, int kColumns>
 struct StandardPolicy {
-  static constexpr int kKeys = kDepth <= 128 ? 128 : 64;
+  static constexpr int kKeys = kColumns <= 128 ? 128 : 64;
   static constexpr int kStages = kDepth <= 64 ? 3 : 2;
 
   static QUIRE_ANYWHERE int box_keys(const Layer& layer) {
@@ -35,7 +35,8 @@ struct StagedPolicy {
   static constexpr int kStages = 2;
 };
 
-template <class Variant_, class T_, class Format_>
+// A block sums up to `kWidest` value columns.
+template <class Variant_, class T_, class Format_, int kWidest>
 struct Config {
   using Variant = Variant_;
   using T = T_;
@@ -43,9 +44,10 @@ struct Config {
   static constexpr bool kStaged = kQuantised<Format>;
   static constexpr bool kPaired = false;
   static constexpr int kDepth = Variant::kHeadSize;
+  static constexpr int kColumns = least(round_up(kDepth, 64), kWidest);
   using Policy = std::conditional_t<
       kStaged, StagedPolicy<kDepth>,
-      std::conditional_t<Variant::kB16, B16Policy<kDepth>, StandardPolicy<kDepth>>>;
+      std::conditional_t<Variant::kB16, B16Policy<kDepth>, StandardPolicy<kDepth, kColumns>>>;
 
   // At head size 64 a softmax takes longer than its two products, so three consumers take turns.
   static constexpr int kConsumers = kDepth == 64 && !kStaged ? 3 : 2;
@@ -53,7 +55,6 @@ struct Config {
   static constexpr int kProducers = kStaged && kDepth <= 128 ? 2 : 1;
   static constexpr int kGroups = kProducers + kConsumers, kThreads = 128 * kGroups;
   static constexpr int kRows = 64 * kConsumers, kKeys = Policy::kKeys;
-  static constexpr int kColumns = least(round_up(kDepth, 64), kMaxColumns);
 
   static constexpr int kTileCycles = cost::hopper_tile(kRows, kKeys, kDepth + kColumns, kStaged);
   static constexpr float kGain = Format::template kGain<T>;
