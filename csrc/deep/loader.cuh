@@ -13,10 +13,12 @@ class DeepLoader {
   using Lookup = std::conditional_t<Variant::kSparse, SlotLookup, PageLookup<Variant::kPaged>>;
   static constexpr int kSlabs = Config::Rows::kSlabs, kPartSlabs = Config::kPartSlabs;
   static constexpr int kSideSlabs = Config::kSideParts * kPartSlabs;
+  // Racecheck sees FP8 rows being read, and does not follow a lane that speaks for its warp.
+  static constexpr bool kEveryLane = Config::kBoxed && kQuantised<Format>;
 
  public:
-  // At a part that is full: each warp, and over a list each lane again when its copies have landed.
-  static constexpr int kArrivals = Config::kBoxed ? 4 : 4 + 128;
+  // Those that fill a part. Over a list, each lane arrives again when its copies have landed.
+  static constexpr int kArrivals = (kEveryLane ? 128 : 4) + !Config::kBoxed * 128;
 
   QUIRE_DEVICE DeepLoader(const MappedParams& params, typename Config::Shared& shared)
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
@@ -69,8 +71,9 @@ class DeepLoader {
     for (int part = 0; part < Config::kParts; ++part) {
       const int first = part * kPartSlabs, slabs = least(kPartSlabs, kSlabs - first);
       shared_.parts[part].await_empty(at_);
-      if (lane_id() != 0) continue;
       ptx::Barrier& full = shared_.parts[part].full[at_.stage];
+      if (kEveryLane && lane_id() != 0) full.arrive();
+      if (lane_id() != 0) continue;
       full.arrive_expecting(slabs * kStripKeys * 128);
       const auto load = [&](auto copy, int slab) {
         copy(shared_.rows[at_.stage].slabs[slab][warp_ * kStripKeys],
@@ -111,7 +114,7 @@ class DeepLoader {
       each_ring([&](auto& ring) { ring.full[at_.stage].arrive_after_copies(); });
     }
     __syncwarp();
-    if (lane_id() == 0) each_ring([&](auto& ring) { ring.full[at_.stage].arrive(); });
+    if (kEveryLane || lane_id() == 0) each_ring([&](auto& ring) { ring.full[at_.stage].arrive(); });
     __syncwarp();
   }
 
