@@ -1,5 +1,7 @@
 """The public functions under torch.compile."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ from vllm_plugin import (
     nvfp4_views,
     write_kv_cache,
 )
+from vllm_plugin.api import ops
 
 CASE = Case([(1, 300), (20, 50), (2, 90)], (4, 2))
 
@@ -79,6 +82,26 @@ def test_a_whole_layer_compiles(tier, compiled, kv, dynamic):
     assert results[0][1].any()
     for actual, expected in zip(*results, strict=True):
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("kv", [NVFP4, ANCHORED], ids=label)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_writes_a_cache_in_place(torch_tier, kv, dynamic):
+    def write(x, cache, slots):
+        k, v, scales = nvfp4_views(cache) if kv == NVFP4 else anchored_views(cache, 128)
+        write_kv_cache(x, x, k, v, slots, block_scales=scales)
+
+    shape = (3, 4, 16, 72) if kv == NVFP4 else (3, 2, 16, 256)
+    expected, cache = torch.zeros(shape, dtype=kv), torch.zeros(shape, dtype=kv)
+    x, slots = torch.randn(20, 2, 128).to(BF16), torch.arange(20)
+    write(x, expected, slots)
+    torch.compiler.reset()
+    with mock.patch.object(ops, "writer_for", wraps=ops.writer_for) as writer_for:
+        torch.compile(write, fullgraph=True, dynamic=dynamic)(x, cache, slots)
+    (written,) = writer_for.call_args.args
+    for part in (written.key_cache, written.value_cache, *written.block_scales):
+        assert part.untyped_storage().data_ptr() == cache.data_ptr()
+    assert_same_bits(cache, expected)
 
 
 def test_lengths_may_be_tensors_and_out_may_be_q(tier, compiled):

@@ -169,15 +169,24 @@ def _check_kv(
         check_tensor(f"block_scales[{side}]", block_scales[side], shape, torch.uint8, place)
 
 
+_SCALE_DTYPES = torch.uint8, torch.uint8, torch.float16
+
+
 def scale_bytes(block_scales: tuple[Tensor, ...] | None) -> tuple[Tensor, ...] | None:
-    """Block scales as bytes. vLLM and FlashInfer type them as float8_e4m3fn."""
+    """Block scales as bytes, and anchors as float16. vLLM and FlashInfer type scales as
+    float8_e4m3fn, and a traced `anchored_views` leaves all three int8."""
     if block_scales is None:
         return None
     if len(block_scales) not in (2, 3) or not all(isinstance(s, Tensor) for s in block_scales):
         raise TypeError(
             "block_scales must be a pair of tensors, for keys and for values, and then any anchors"
         )
-    return tuple(s.view(torch.uint8) if s.dtype == torch.float8_e4m3fn else s for s in block_scales)
+    if torch.compiler.is_compiling():  # It would copy a cache that is written in several dtypes.
+        return tuple(block_scales)
+    return tuple(
+        part.view(dtype) if part.dtype in (torch.float8_e4m3fn, torch.int8) else part
+        for part, dtype in zip(block_scales, _SCALE_DTYPES, strict=False)
+    )
 
 
 def check_batch(spec: AttentionSpec, batch: Batch) -> None:
