@@ -58,11 +58,11 @@ class Contest:
 
 
 def _long(ours: str, theirs: str) -> Contest:
-    """Eight layers, whose keys and values come to 20 GiB in bfloat16."""
+    """Eight layers, whose keys and values come to 20 GiB in bfloat16. Each cache holds them."""
     load = Load(64 * ((8 * K, 2 * K),))
 
     def engine(quire: bool, cache: str) -> Engine:
-        return Engine(quire, cache, 8, 8 if cache in ("anchored", "int4_per_token_head") else 22)
+        return Engine(quire, cache, 8, {"auto": 21, "fp8": 11, "anchored": 8}.get(cache, 7))
 
     return Contest(load, engine(True, ours), engine(False, theirs))
 

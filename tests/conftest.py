@@ -14,6 +14,9 @@ def pytest_addoption(parser):
         "--cases", type=int, default=30, help="random cases for each tier of a Hypothesis test"
     )
     parser.addoption("--case-seed", type=int, default=0, help="the seed of those cases")
+    parser.addoption(
+        "--small", action="store_true", help="give a GPU the simulator's sizes, for a sanitizer"
+    )
 
 
 def pytest_configure(config):
@@ -36,6 +39,7 @@ def pytest_collection_modifyitems(items):
 class Tier:
     name: str
     device: object  # vllm_plugin.runtime.device.Device
+    small: bool = False
 
     @property
     def place(self):
@@ -51,7 +55,7 @@ class Tier:
 
     def size(self, full, small):
         """The simulator, and PyTorch on a CPU, get the small one."""
-        return full if self.gpu else small
+        return full if self.gpu and not self.small else small
 
     def synchronize(self):
         import torch
@@ -101,7 +105,7 @@ def _tier(request, monkeypatch):
             assert not device.gap, device.gap
         else:
             device = device_at(torch.device("cpu"))
-        tier = Tier(name, device)
+        tier = Tier(name, device, request.config.getoption("--small"))
         yield tier
         tier.synchronize()
         device.raise_fault()  # A guard that fired unnoticed fails the test that set it off.
