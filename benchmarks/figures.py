@@ -24,10 +24,9 @@ from vllm_plugin.tools.bench.names import (
 from vllm_plugin.tools.bench.ratios import best, by_group, mean, ratio
 from vllm_plugin.tools.bench.results import Row, good_times, method
 
-KERNELS, HEAD_MAJOR, WITH_FLASHINFER = "kernels.json", "head-major.json", "flashinfer.json"
+KERNELS, HEAD_MAJOR = "kernels.json", "head-major.json"
 PORTABLE, INVARIANT = "portable.json", "batch-invariant.json"
-ENGINE, LONG = "engine.json", "engine-long.json"
-ANCHORED_ENGINE, LATENT_ENGINE = "engine-anchored.json", "engine-latent.json"
+ENGINE, LONG, LATENT_ENGINE = "engine.json", "engine-long.json", "engine-latent.json"
 REGISTRY, ONLINE = "registry.json", "serve.json"
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
@@ -63,10 +62,8 @@ _UNMEASURED = "Not measured."
 
 
 def read(folder: Path) -> Files:
-    names = [KERNELS, HEAD_MAJOR, WITH_FLASHINFER, PORTABLE, INVARIANT, REGISTRY]
-    names += [ENGINE, LONG, ANCHORED_ENGINE, LATENT_ENGINE]
-    optional = [ONLINE] if (folder / ONLINE).exists() else []
-    return {name: json.loads((folder / name).read_bytes()) for name in (*names, *optional)}
+    names = KERNELS, HEAD_MAJOR, PORTABLE, INVARIANT, ENGINE, LONG, LATENT_ENGINE, ONLINE, REGISTRY
+    return {name: json.loads((folder / name).read_bytes()) for name in names}
 
 
 def _only(files: Files, wanted: Callable[[str], bool]) -> Files:
@@ -107,8 +104,6 @@ def _source(files: Files, name: str) -> str:
         parts += [f"{results['layout']}-major pages", method(results)]
         parts.append(f"the median of {results['rounds']} rounds")
     else:
-        caching = name in (ONLINE, LATENT_ENGINE) or "side_by_side" in results
-        parts.append(f"prefix caching {'on' if caching else 'off'}")
         repeats = results["repeats"]
         parts.append(f"the median of {repeats} runs" if repeats > 1 else "one run of each load")
     return f"From `{name}`: {', '.join(parts)}."
@@ -224,13 +219,8 @@ def latent(files: Files) -> str:
 
 
 def served(files: Files, name: str) -> list[dict[str, Any]]:
-    """The loads that both engines finished: the long ones from their files, and the others."""
-    rows = (row for row in files[name]["rows"] if row["ratio"])
-    return [row for row in rows if row["load"].startswith("long") == (name != ENGINE)]
-
-
-def _layers(row: Mapping[str, Any]) -> str:
-    return str(row.get("layers", 8))  # In a file without the field, every load had eight.
+    """The loads that both engines finished."""
+    return [row for row in files[name]["rows"] if row["ratio"]]
 
 
 def _compared(row: Mapping[str, Any], columns: Columns) -> list[str]:
@@ -240,7 +230,7 @@ def _compared(row: Mapping[str, Any], columns: Columns) -> list[str]:
 
 def engine(files: Files, name: str = ENGINE) -> str:
     lines = [
-        [f"`{row['load']}`", _layers(row), *_compared(row, _ENGINE_COLUMNS)]
+        [f"`{row['load']}`", str(row["layers"]), *_compared(row, _ENGINE_COLUMNS)]
         for row in served(files, name)
     ]
     header = ["Load", "Layers", "Ratio", *_ENGINE_COLUMNS]
@@ -257,7 +247,7 @@ def latent_engine(files: Files) -> str:
 
 
 def online(files: Files) -> str:
-    if ONLINE not in files or not files[ONLINE]["rows"]:
+    if not files[ONLINE]["rows"]:
         return _UNMEASURED
     results = files[ONLINE]
     columns = {
@@ -282,7 +272,7 @@ def engine_headline(files: Files) -> str:
         return _UNMEASURED
     gains = [f"{_times(row['ratio'])} {_LOADS[row['load']]}" for row in rows]
     return _wrapped(
-        f"On an {_gpu(files, ENGINE)}, with {_layers(rows[0])} layers of Llama 3.1 8B's shape and "
+        f"On an {_gpu(files, ENGINE)}, with {rows[0]['layers']} layers of Llama 3.1 8B's shape and "
         f"dummy weights, Quire's tokens a second over those of vLLM "
         f"{files[ENGINE]['machine']['vllm']}'s default backend are {_listed(gains)}."
     )
@@ -337,7 +327,6 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "kernel-headline": kernel_headline,
     "engine": engine,
     "engine-long": partial(engine, name=LONG),
-    "engine-anchored": partial(engine, name=ANCHORED_ENGINE),
     "engine-latent": latent_engine,
     "serve": online,
     "anchored": anchored_speeds,
@@ -346,7 +335,7 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "kernels": kernels,
     "every-row": lambda files: every_row(_ordinary(files)),
     "overheads": overheads,
-    "flashinfer": partial(groups, name=WITH_FLASHINFER),
+    "flashinfer": partial(groups, name=HEAD_MAJOR),
     "portable": partial(groups, name=PORTABLE),
     "batch-invariant": partial(every_row, name=INVARIANT),
     "cache-speeds": cache_speeds,

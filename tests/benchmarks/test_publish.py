@@ -36,11 +36,12 @@ def test_released_results_are_reported_and_drawn(tmp_path):
 
 
 def test_a_table_gives_its_figures_and_how_they_were_made():
-    files = FILES | {figures.KERNELS: released("kernels"), figures.LONG: released("engine")}
-    table = figures.REGIONS["engine-long"](files)
-    assert "| `long-nvfp4` | 8 | 1.72x | 10,798 / 6,270 |" in table and "`one`" not in table
-    assert "vLLM 0.35.0" in table and "prefix caching off" in table
-    assert "calls back to back" in figures.kernels(files)
+    row = next(row for row in released("engine")["rows"] if row["load"] == "long-nvfp4")
+    rows = [row | {"layers": 8}, row | {"load": "long", "ratio": None}]
+    table = figures.REGIONS["engine-long"]({figures.LONG: released("engine") | {"rows": rows}})
+    assert "| `long-nvfp4` | 8 | 1.72x | 10,798 / 6,270 |" in table and "`long`" not in table
+    assert "vLLM 0.35.0" in table and "the median of 3 runs" in table
+    assert "calls back to back" in figures.kernels({figures.KERNELS: released("kernels")})
 
 
 def test_missing_groups_loads_and_times_leave_gaps_and_no_figures():
