@@ -104,6 +104,7 @@ def _source(files: Files, name: str) -> str:
         parts += [f"{results['layout']}-major pages", method(results)]
         parts.append(f"the median of {results['rounds']} rounds")
     else:
+        parts.append("prefix caching on")
         repeats = results["repeats"]
         parts.append(f"the median of {repeats} runs" if repeats > 1 else "one run of each load")
     return f"From `{name}`: {', '.join(parts)}."

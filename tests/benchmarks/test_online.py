@@ -23,7 +23,7 @@ def test_the_table_gives_each_servers_median_run():
     assert f"| `documents` | {cells} |" in table
     assert "Quire / FLASH_ATTN" in table and "dummy weights" in table
     assert "prefix caching on, the median of 3 runs" in table
-    assert figures.REGIONS["serve"]({}) == "Not measured."
+    assert figures.REGIONS["serve"]({figures.ONLINE: results | {"rows": []}}) == "Not measured."
 
 
 def test_a_load_has_the_sizes_that_it_has_offline():
