@@ -104,6 +104,13 @@ def test_inductor_writes_a_cache_in_place(torch_tier, kv, dynamic):
     assert_same_bits(cache, expected)
 
 
+def test_only_an_anchored_caches_scales_may_be_int8(torch_tier):
+    x, slots = torch.randn(1, 2, 128).to(BF16), torch.tensor([0])
+    k, v, scales = nvfp4_views(torch.zeros(1, 4, 16, 72, dtype=NVFP4))
+    with pytest.raises(ValueError, match=r"block_scales\[0\].*int8"):
+        write_kv_cache(x, x, k, v, slots, block_scales=tuple(s.view(torch.int8) for s in scales))
+
+
 def test_lengths_may_be_tensors_and_out_may_be_q(tier, compiled):
     def attend(arguments):
         return flash_attn_varlen_func(**arguments, out=arguments["q"])

@@ -125,9 +125,7 @@ def anchored_views(
         )
         start += rows * size
     anchors, k, factors, v, scales = parts
-    if torch.compiler.is_compiling():  # The ops give them their dtypes.
-        return k, v, (factors, scales, anchors)
-    return k, v, (factors.view(torch.uint8), scales.view(torch.uint8), anchors.view(torch.float16))
+    return k, v, checks.anchored_parts(factors, scales, anchors)
 
 
 def anchored_bytes(block_size: int, head_size: int, head_size_v: int | None = None) -> int:

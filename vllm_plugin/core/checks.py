@@ -169,24 +169,29 @@ def _check_kv(
         check_tensor(f"block_scales[{side}]", block_scales[side], shape, torch.uint8, place)
 
 
-_SCALE_DTYPES = torch.uint8, torch.uint8, torch.float16
+def anchored_parts(
+    factors: Tensor, scales: Tensor, anchors: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An anchored page's int8 parts, in their own dtypes. Traced, they stay int8 until an op gets
+    them: torch.compile would copy a cache that is written in several dtypes."""
+    if torch.compiler.is_compiling():
+        return factors, scales, anchors
+    return factors.view(torch.uint8), scales.view(torch.uint8), anchors.view(torch.float16)
 
 
 def scale_bytes(block_scales: tuple[Tensor, ...] | None) -> tuple[Tensor, ...] | None:
-    """Block scales as bytes, and anchors as float16. vLLM and FlashInfer type scales as
-    float8_e4m3fn, and a traced `anchored_views` leaves all three int8."""
+    """Block scales as bytes. vLLM and FlashInfer type them as float8_e4m3fn."""
     if block_scales is None:
         return None
     if len(block_scales) not in (2, 3) or not all(isinstance(s, Tensor) for s in block_scales):
         raise TypeError(
             "block_scales must be a pair of tensors, for keys and for values, and then any anchors"
         )
-    if torch.compiler.is_compiling():  # It would copy a cache that is written in several dtypes.
+    if len(block_scales) == 3 and all(s.dtype == torch.int8 for s in block_scales):
+        return anchored_parts(*block_scales)
+    if torch.compiler.is_compiling():  # The ops view them, for the same reason.
         return tuple(block_scales)
-    return tuple(
-        part.view(dtype) if part.dtype in (torch.float8_e4m3fn, torch.int8) else part
-        for part, dtype in zip(block_scales, _SCALE_DTYPES, strict=False)
-    )
+    return tuple(s.view(torch.uint8) if s.dtype == torch.float8_e4m3fn else s for s in block_scales)
 
 
 def check_batch(spec: AttentionSpec, batch: Batch) -> None:
