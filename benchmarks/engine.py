@@ -15,7 +15,7 @@ from loads import CONTESTS, MODEL, Engine
 from serve import Figures, Server
 
 from vllm_plugin.tools.bench import output
-from vllm_plugin.tools.benchmark import at_least
+from vllm_plugin.tools.bench.command import at_least
 
 PAIR_GIB = 76  # Two engines, each with 15 GiB of weights, 18 of cache and its activations.
 

@@ -14,8 +14,8 @@ from loads import Engine, Load
 from serve import Figures, Server
 
 from vllm_plugin.tools.bench import output
+from vllm_plugin.tools.bench.command import at_least
 from vllm_plugin.tools.bench.lengths import K
-from vllm_plugin.tools.benchmark import at_least
 
 LAYERS, CACHE_GIB = 8, 4
 # The heads that one of eight GPUs has of DeepSeek V3. With no experts and dummy weights,

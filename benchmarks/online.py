@@ -15,7 +15,7 @@ from engine import find_gpu, progress
 from loads import CONTESTS, MODEL, WARM_UP, Engine, Load
 
 from vllm_plugin.tools.bench import output
-from vllm_plugin.tools.benchmark import at_least
+from vllm_plugin.tools.bench.command import at_least
 
 LOADS = {name: contest.load for name, contest in CONTESTS.items() if contest.load.prefix}
 # The cache holds every load whole.

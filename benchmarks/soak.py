@@ -18,7 +18,7 @@ from engine import find_gpu, progress
 from loads import Engine
 
 from vllm_plugin.tools.bench import output
-from vllm_plugin.tools.benchmark import at_least
+from vllm_plugin.tools.bench.command import at_least
 
 BLOCK_SIZE = 64
 SYSTEM_PROMPTS = 2

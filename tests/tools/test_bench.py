@@ -29,11 +29,10 @@ from vllm_plugin.tools.bench.overheads import QuireWriter
 from vllm_plugin.tools.bench.peers_vllm import Cascade, FlashAttention3, FlashAttention4
 from vllm_plugin.tools.bench.workloads import (
     Workload,
-    anchored,
     decodes,
     fp8,
     layer,
-    nvfp4,
+    over,
     prompts,
     windowed,
 )
@@ -83,7 +82,13 @@ def simulated(monkeypatch):
 @pytest.mark.parametrize("head_major", [False, True])
 @pytest.mark.parametrize(
     "spec",
-    [SMALL, windowed(replace(SMALL, sinks=True), 32), fp8(SMALL), nvfp4(SMALL), anchored(SMALL)],
+    [
+        SMALL,
+        windowed(replace(SMALL, sinks=True), 32),
+        fp8(SMALL),
+        over(SMALL, "nvfp4"),
+        over(SMALL, "anchored"),
+    ],
     ids=["bf16", "window-sinks", "fp8", "nvfp4", "anchored"],
 )
 def test_the_reference_agrees_with_the_kernels(simulated, spec, head_major):

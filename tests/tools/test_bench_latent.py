@@ -18,7 +18,7 @@ from vllm_plugin.tools import main
 from vllm_plugin.tools.bench import case, measure, overheads, workloads
 from vllm_plugin.tools.bench.contender import Quire
 from vllm_plugin.tools.bench.peers_latent import FlashAttention3Latent, FlashMla
-from vllm_plugin.tools.bench.workloads import Workload, decodes, ds_mla, fp8, latent
+from vllm_plugin.tools.bench.workloads import Workload, decodes, fp8, latent, over
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -29,9 +29,11 @@ ROWS = {
     "fp8": Workload("mla", "fp8", fp8(latent(8)), ((2, 150), (2, 70))),
     "shared": Workload("mla-shared", "shared", latent(4), decodes(3, 150), ((128, 1),)),
     "sparse": Workload("sparse", "sparse", SPARSE, decodes(2, 200, 2), top_k=64),
-    "ds_mla": Workload("sparse", "ds_mla", ds_mla(SPARSE), decodes(2, 200, 2), top_k=64),
+    "ds_mla": Workload(
+        "sparse", "ds_mla", over(SPARSE, "fp8_ds_mla"), decodes(2, 200, 2), top_k=64
+    ),
     "ds_mla-wide": Workload(
-        "sparse", "wide", ds_mla(latent(64, sparse=True)), decodes(2, 200), top_k=64
+        "sparse", "wide", over(latent(64, sparse=True), "fp8_ds_mla"), decodes(2, 200), top_k=64
     ),
 }
 

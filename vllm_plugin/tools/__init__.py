@@ -13,7 +13,7 @@ _COMMANDS = {
     "doctor": ("doctor", "check the GPU, the build and vLLM, and run a numerical self-test"),
     "config": ("config", "write the kernel configs that a model needs, or check config files"),
     "quality": ("quality", "measure what each cache format costs a model in accuracy"),
-    "bench": ("benchmark", "time Quire beside other attention kernels on this GPU"),
+    "bench": ("bench.command", "time Quire beside other attention kernels on this GPU"),
 }
 
 

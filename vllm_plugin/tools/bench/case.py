@@ -1,5 +1,7 @@
 """The tensors of one workload, which all contenders share."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from random import Random
@@ -44,11 +46,19 @@ class Cache:
 class Case:
     """Random queries, and a random cache per layer in vLLM's packed layout with shuffled pages."""
 
-    def __init__(self, workload: Workload, place: torch.device, head_major: bool = False) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        place: torch.device,
+        head_major: bool = False,
+        max_layers: int = sys.maxsize,
+        write: Callable[..., None] = write_kv_cache,
+    ) -> None:
         spec = workload.spec
         assert spec.block_size is not None
         self.workload, self.spec, self.place, self.head_major = workload, spec, place, head_major
         self.block_size = spec.block_size
+        self._write = write
         self._generator = torch.Generator(place).manual_seed(0)
 
         order = list(range(len(workload.requests)))
@@ -71,7 +81,7 @@ class Case:
         # Large enough beside thousands of keys that ignoring them fails the check.
         self.sinks = self.random(spec.num_heads) + 6 if spec.sinks else None
         self.unit_scale = torch.ones(1, device=place)  # As in a checkpoint with no calibration.
-        layers = max(2, -(-CACHE_BYTES // workload.cache_bytes))
+        layers = min(max_layers, max(2, -(-CACHE_BYTES // workload.cache_bytes)))
         self.caches = [self._cache(pages) for _ in range(layers)]
 
     def random(self, *shape: int) -> Tensor:
@@ -122,8 +132,8 @@ class Case:
             return self._latent_cache(pages)
         if spec.format is NVFP4:
             return self._nvfp4_cache(pages)
-        if spec.format is ANCHORED:
-            return self._anchored_cache(pages)
+        if spec.format.scale_block:
+            return self._written_cache(pages)
         rows = self._page_rows(spec.num_kv_heads)
         packed = self.random(pages, *rows, spec.head_size + spec.head_size_v).to(spec.kv_dtype)
         if self.head_major:
@@ -159,14 +169,14 @@ class Case:
             side.bitwise_and_(0x07).bitwise_or_(0x28)
         return Cache(k, v, scales)
 
-    def _anchored_cache(self, pages: int) -> Cache:
-        """Its pages are head-major in every layout."""
+    def _written_cache(self, pages: int) -> Cache:
+        """A format that only its writer can fill. Its pages are the same in every layout."""
         spec, tokens = self.spec, pages * self.block_size
         k, v, scales = empty_cache(spec, tokens, self.place)
         for slots in torch.split(torch.arange(tokens, device=self.place), _TOKENS_AT_ONCE):
             sizes = spec.head_size, spec.head_size_v
             key, value = (self.random(len(slots), spec.num_kv_heads, size) for size in sizes)
-            write_kv_cache(key, value, k, v, slots, block_scales=scales)
+            self._write(key, value, k, v, slots, block_scales=scales)
         return Cache(k, v, scales)
 
     def _page_rows(self, heads: int) -> tuple[int, int]:

@@ -1,14 +1,16 @@
 """What the benchmark asks of an implementation, and Quire's answer."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
-from ...api.attention import plan_attention, run_attention, workspace_bytes
+import vllm_plugin
+
 from .case import Cache, Case
 from .names import QUIRE
-from .reference import Errors, Reference
+from .reference import Check, Errors
+from .workloads import Workload
 
 # Of a row's norm. Rounding weights and output to bfloat16 gives about 0.003, and rounding
 # queries and weights to FP8 about 0.04.
@@ -42,43 +44,41 @@ class Contender(ABC):
     def poison(self) -> None:
         self.out.fill_(torch.nan)
 
-    def errors(self, reference: Reference) -> Errors:
-        return reference.errors(self.out)
+    def errors(self, check: Check) -> Errors:
+        return check.errors(self.out)
 
 
 class Quire(Contender):
-    """Called as the vLLM backend calls it."""
+    """Called as the vLLM backend calls it, through the public functions alone."""
 
     name, plans = QUIRE, True
+    package: ClassVar[Any] = vllm_plugin
 
     def __init__(self, case: Case) -> None:
         super().__init__(case)
-        size = workspace_bytes(case.spec, len(case.requests), case.place)
-        self.workspace = torch.empty(size, dtype=torch.uint8, device=case.place)
-        self.descale = case.unit_scale if case.spec.kv_dtype != case.spec.dtype else None
+        self.spec = self.spec_for(case.workload)
+        size = self.package.workspace_bytes(self.spec, len(case.requests), case.place)
+        self.planning = {
+            "seqused_k": case.seqused_k,
+            "block_table": case.block_table,
+            "workspace": torch.empty(size, dtype=torch.uint8, device=case.place),
+        }
+        self.running = {"block_table": case.block_table, "out": self.out, "sinks": case.sinks}
+        if case.spec.format.quantised:
+            self.running |= {"k_descale": case.unit_scale, "v_descale": case.unit_scale}
+        if case.spec.latent:
+            self.running["q_v"] = case.q_v
+
+    @classmethod
+    def spec_for(cls, workload: Workload) -> Any:
+        return workload.spec
 
     def plan(self) -> None:
-        case = self.case
-        self.planned = plan_attention(
-            case.spec,
-            case.cu_seqlens_q,
-            case.max_seqlen_q,
-            seqused_k=case.seqused_k,
-            block_table=case.block_table,
-            workspace=self.workspace,
-        )
+        step = self.spec, self.case.cu_seqlens_q, self.case.max_seqlen_q
+        self.planned = self.package.plan_attention(*step, **self.planning)
 
     def call(self, cache: Cache) -> None:
-        run_attention(
-            self.planned,
-            self.case.q,
-            cache.k,
-            cache.v,
-            q_v=self.case.q_v,
-            block_table=self.case.block_table,
-            out=self.out,
-            sinks=self.case.sinks,
-            k_descale=self.descale,
-            v_descale=self.descale,
-            block_scales=cache.block_scales,
+        tensors = self.case.q, cache.k, cache.v
+        self.package.run_attention(
+            self.planned, *tensors, block_scales=cache.block_scales, **self.running
         )

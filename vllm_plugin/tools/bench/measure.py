@@ -10,7 +10,7 @@ from ...runtime.device import device_at
 from . import timing
 from .case import Case
 from .contender import Contender, Unsupported
-from .reference import Reference
+from .reference import Check, Reference
 from .results import Outcome
 
 _PLAN_SAMPLES = 5
@@ -59,9 +59,13 @@ def _work(contender: Contender, mode: Mode, spacer: _Spacer) -> timing.Work:
 
 
 def measure(
-    case: Case, kinds: Sequence[type[Contender]], rounds: int, mode: Mode = Mode.GRAPH
+    case: Case,
+    kinds: Sequence[type[Contender]],
+    rounds: int,
+    mode: Mode = Mode.GRAPH,
+    check: Check | None = None,
 ) -> dict[str, Outcome]:
-    reference, spacer = Reference(case), _Spacer(case)
+    check, spacer = check or Reference(case), _Spacer(case)
     outcomes: dict[str, Outcome] = {}
     contenders, works = {}, {}
     for kind in kinds:
@@ -95,7 +99,7 @@ def measure(
         works[name]()
         if mode is Mode.PLAN:
             contender.step()
-        errors = contender.errors(reference)
+        errors = contender.errors(check)
         if math.isinf(errors.worst_row):
             outcome["status"], outcome["note"] = "wrong", "its output is unwritten or not finite"
             continue

@@ -1,7 +1,8 @@
 """What both benchmarks write: tables, the machine's description and a results file."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import distributions
@@ -53,15 +54,21 @@ def check_new(path: Path | None) -> None:
 
 
 @contextmanager
-def saving(path: Path | None, results: Mapping[str, object]) -> Iterator[None]:
-    """Claim a new file now, and write `results` to it however the block ends."""
-    if path is None:
-        yield
-        return
-    with path.open("x") as file:
-        complete = False
-        try:
-            yield
-            complete = True
-        finally:
-            print(as_json({**results, "complete": complete}), file=file)
+def saving(path: Path | None, results: Mapping[str, object]) -> Iterator[Callable[[], None]]:
+    """Claim a new file now, and write `results` to it on each call and however the block ends."""
+    complete = False
+
+    def save() -> None:
+        if path is not None:  # By a rename, so that a kill leaves the last whole file.
+            draft = path.with_name(f".{path.name}.{os.getpid()}")
+            draft.write_text(as_json({**results, "complete": complete}) + "\n")
+            draft.replace(path)
+
+    if path is not None:
+        path.touch(exist_ok=False)
+    try:
+        save()
+        yield save
+        complete = True
+    finally:
+        save()

@@ -11,7 +11,7 @@ from .lengths import K
 from .measure import Mode
 from .names import OVERHEADS, QUIRE
 from .peers_vllm import FlashAttention3
-from .reference import Errors, Reference, compare
+from .reference import Check, Errors, compare
 from .workloads import LLAMA, Workload, decodes, fp8, prompts
 
 
@@ -35,7 +35,7 @@ class _Writer(Contender):
         for side in (self.case.caches[-1].k, self.case.caches[-1].v):
             side.view(torch.uint8)[self.pages, self.offsets] = 0xFF  # NaN in each format.
 
-    def errors(self, reference: Reference) -> Errors:
+    def errors(self, check: Check) -> Errors:
         stored = torch.cat(self.case.caches[-1].read(self.pages, self.offsets))
         rounded = torch.cat((self.key, self.value)).to(self.case.spec.kv_dtype)
         return compare(stored, rounded.double())

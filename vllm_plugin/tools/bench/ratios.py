@@ -31,8 +31,14 @@ def ratio(row: Row, peer: str) -> float | None:
     return min((row["ratios"][name] for name in names if name in row["ratios"]), default=None)
 
 
+def _unopposed(row: Row) -> bool:
+    tried = {name for name, outcome in row["outcomes"].items() if outcome["status"] != "skipped"}
+    return tried == {QUIRE} and row["over_floor"] is not None
+
+
 def mean(rows: Sequence[Row], peer: str) -> float | None:
-    """Geometric. None unless every row has a ratio, so that no bad row drops out of it."""
+    """Geometric. None unless every row that some peer tried has a ratio: no bad row drops out."""
+    rows = [each for each in rows if not _unopposed(each)]
     found = [value for each in rows if (value := ratio(each, peer))]
     return geometric_mean(found) if found and len(found) == len(rows) else None
 

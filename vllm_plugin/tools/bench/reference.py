@@ -1,7 +1,8 @@
-"""Exact attention over the stored values, to check each contender's output with."""
+"""What each contender's output is checked with: exact attention, or the others' outputs."""
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +26,21 @@ def compare(got: Tensor, want: Tensor) -> Errors:
     if not misses.isfinite().all():
         return Errors(math.inf, math.inf)
     return Errors(float(misses.norm() / norms.norm()), float((misses / norms).max()))
+
+
+class Check(Protocol):
+    def errors(self, out: Tensor) -> Errors: ...
+
+
+class Agreement:
+    """Holds every row of each output against the first output that was finite."""
+
+    first: Tensor | None = None
+
+    def errors(self, out: Tensor) -> Errors:
+        if self.first is None and out.isfinite().all():
+            self.first = out.double()
+        return compare(out, out.double() if self.first is None else self.first)
 
 
 class Reference:

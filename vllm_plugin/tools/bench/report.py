@@ -1,29 +1,29 @@
 """The kernel benchmark's results as text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from .names import BEST_OF, PEERS, QUIRE
 from .output import describe, table
 from .results import Outcome, Results, Row, good_times, method
 
 
-def _time(outcome: Outcome) -> str:
+def time_text(outcome: Outcome) -> str:
     if outcome["status"] == "ok":
         return f"{outcome['us']:.1f}"
     return "-" if outcome["status"] == "skipped" else outcome["status"]
 
 
-def _ratio(ratio: float | None) -> str:
+def ratio_text(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
 
 
 def _row(row: Row, peers: list[str]) -> Iterator[str]:
     ours = row["outcomes"][QUIRE]
-    yield from (row["group"], row["name"], _time(ours))
+    yield from (row["group"], row["name"], time_text(ours))
     for peer in peers:
-        ratio = f" ({_ratio(row['ratios'][peer])})" if peer in row["ratios"] else ""
-        yield _time(row["outcomes"][peer]) + ratio if peer in row["outcomes"] else "-"
-    yield from (f"{row['floor_us']:.1f}", _ratio(row["over_floor"]))
+        ratio = f" ({ratio_text(row['ratios'][peer])})" if peer in row["ratios"] else ""
+        yield time_text(row["outcomes"][peer]) + ratio if peer in row["outcomes"] else "-"
+    yield from (f"{row['floor_us']:.1f}", ratio_text(row["over_floor"]))
     yield f"{ours['error']:.2%}" if "error" in ours else "-"
 
 
@@ -44,7 +44,11 @@ def _attention(results: Results) -> Iterator[str]:
     peers = [*pairs, *peers]
     yield note
     lines = [
-        [group["name"], str(group["rows"]), *(_ratio(group["means"].get(peer)) for peer in peers)]
+        [
+            group["name"],
+            str(group["rows"]),
+            *(ratio_text(group["means"].get(peer)) for peer in peers),
+        ]
         for group in results["groups"]
     ]
     yield table(["Group", "Rows", *peers], lines, labels=1)
@@ -64,18 +68,16 @@ def _overheads(results: Results) -> str:
         [
             row["name"],
             row["peer"],
-            _time(row["outcomes"][QUIRE]),
-            _time(row["outcomes"][row["peer"]]),
+            time_text(row["outcomes"][QUIRE]),
+            time_text(row["outcomes"][row["peer"]]),
         ]
         for row in results["overheads"]
     ]
     return table(["Overhead", "Peer", "Quire, us", "Peer, us"], lines, labels=2)
 
 
-def _notes(results: Results) -> str:
+def notes(named: Iterable[tuple[str, Mapping[str, Outcome]]]) -> str:
     """Each distinct reason for a missing time, once."""
-    named = [(f"{row['group']} {row['name']}", row["outcomes"]) for row in results["rows"]]
-    named += [(row["name"], row["outcomes"]) for row in results["overheads"]]
     places: dict[tuple[str, str, str], list[str]] = {}
     for place, outcomes in named:
         for name, outcome in outcomes.items():
@@ -95,4 +97,6 @@ def render(results: Results) -> str:
         parts += _attention(results)
     if results["overheads"]:
         parts.append(_overheads(results))
-    return "\n\n".join(filter(None, [*parts, _notes(results)]))
+    named = [(f"{row['group']} {row['name']}", row["outcomes"]) for row in results["rows"]]
+    named += [(row["name"], row["outcomes"]) for row in results["overheads"]]
+    return "\n\n".join(filter(None, [*parts, notes(named)]))

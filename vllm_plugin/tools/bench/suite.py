@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
@@ -64,14 +65,24 @@ def _peers(args: argparse.Namespace, call: Workload) -> list[type[Contender]]:
     return [peer for peer in (_LATENT_PEERS if call.spec.latent else _PEERS) if wanted(peer.name)]
 
 
-def find_gpu() -> tuple[torch.device, str]:
-    """The current GPU and its name, if Quire's kernels can run there."""
+def find_gpu(needs_kernels: bool = True) -> tuple[torch.device, str]:
+    """The current GPU and its name."""
     if not torch.cuda.is_available():
         raise ValueError("timing needs an NVIDIA GPU, and torch finds none; --list works without")
     place = torch.device("cuda", torch.cuda.current_device())
-    if gap := device_at(place).gap:
+    if needs_kernels and (gap := device_at(place).gap):
         raise ValueError(f"Quire has no kernels to time: {gap}")
     return place, torch.cuda.get_device_name(place)
+
+
+def new_case(workload: Workload, place: torch.device, **options: Any) -> Case:
+    try:
+        return Case(workload, place, **options)
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            f"the caches of {workload.name!r} do not fit in the GPU's free memory; "
+            "choose smaller workloads with --group or --name"
+        ) from error
 
 
 def run(
@@ -99,16 +110,10 @@ def run(
         total = len(calls) + len(extras)
         print(f"[{number}/{total}] {workload.group} {workload.name}", file=sys.stderr, flush=True)
         torch.cuda.empty_cache()
-        try:
-            return Case(workload, place, head_major=args.layout == "head")
-        except torch.OutOfMemoryError as error:
-            raise ValueError(
-                f"the caches of {workload.name!r} do not fit in the GPU's free memory; "
-                "choose smaller workloads with --group or --name"
-            ) from error
+        return new_case(workload, place, head_major=args.layout == "head")
 
     # The peers log to standard output, which belongs to the report.
-    with output.saving(args.output, results), redirect_stdout(sys.stderr):
+    with output.saving(args.output, results) as save, redirect_stdout(sys.stderr):
         for call in calls:
             case = begin(call)
             outcomes = measure(case, [Quire, *_peers(args, call)], args.rounds)
@@ -117,6 +122,7 @@ def run(
                 ratios.row(call.group, call.name, len(case.caches), floor, outcomes)
             )
             results["groups"] = ratios.groups(results["rows"])
+            save()
             del case  # Before the next is allocated.
         for extra in extras:
             outcomes = measure(begin(extra.workload), extra.kinds, args.rounds, extra.mode)

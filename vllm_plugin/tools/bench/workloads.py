@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...core.formats import ANCHORED, DS_MLA, NVFP4
+from ...core.formats import FORMATS
 from ...core.spec import LATENT_SIZES, AttentionSpec, dtype_of
 from .lengths import K, chat_lengths
 from .names import HEAD512, MLA, MLA_SHARED, SPARSE
@@ -14,6 +14,7 @@ TOP_K = 2 * K  # The keys that a query of DeepSeek V3.2 or GLM-5 picks.
 
 Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each, with decodes first as in vLLM.
 Prefixes = tuple[tuple[int, int], ...]  # (tokens, distinct copies) of each, outermost first.
+Calls = dict[str, tuple[AttentionSpec, Requests]]  # By name.
 
 
 @dataclass(frozen=True)
@@ -100,20 +101,13 @@ def windowed(spec: AttentionSpec, keys: int) -> AttentionSpec:
     return replace(spec, window=(keys - 1, -1))
 
 
+def over(spec: AttentionSpec, kv: str) -> AttentionSpec:
+    """The same layer over a cache of the format of this name."""
+    return replace(spec, kv_dtype=dtype_of(FORMATS[kv]))
+
+
 def fp8(spec: AttentionSpec) -> AttentionSpec:
-    return replace(spec, kv_dtype=torch.float8_e4m3fn)
-
-
-def nvfp4(spec: AttentionSpec) -> AttentionSpec:
-    return replace(spec, kv_dtype=dtype_of(NVFP4))
-
-
-def anchored(spec: AttentionSpec) -> AttentionSpec:
-    return replace(spec, kv_dtype=dtype_of(ANCHORED))
-
-
-def ds_mla(spec: AttentionSpec) -> AttentionSpec:
-    return replace(spec, kv_dtype=dtype_of(DS_MLA))
+    return over(spec, "fp8_e4m3")
 
 
 def decodes(count: int, keys: int, queries: int = 1) -> Requests:
@@ -122,6 +116,10 @@ def decodes(count: int, keys: int, queries: int = 1) -> Requests:
 
 def prompts(count: int, tokens: int) -> Requests:
     return count * ((tokens, tokens),)
+
+
+def _all_over(calls: Calls, kv: str, suffix: str = "") -> Calls:
+    return {name + suffix: (over(spec, kv), requests) for name, (spec, requests) in calls.items()}
 
 
 LLAMA = layer(32, 8, 128)  # Llama 3.1 8B.
@@ -134,6 +132,7 @@ _GEMMA_4 = layer(32, 4, 512)
 _DEEPSEEK = latent(16)  # V3, on one of eight GPUs. There Kimi K2 and GLM-5 have 8 heads.
 _DEEPSEEK_32 = latent(16, sparse=True)
 _CHAT = tuple((1, keys) for keys in chat_lengths(128))
+_UNEVEN = ((1, 20 * K), (1, 45 * K), (1, 110 * K))
 
 _SHARED: dict[str, tuple[AttentionSpec, Requests, Prefixes]] = {
     "llama 64x(8k+256)": (LLAMA, decodes(64, 8 * K + 256), ((8 * K, 1),)),
@@ -158,7 +157,28 @@ _SHARED: dict[str, tuple[AttentionSpec, Requests, Prefixes]] = {
     "gpt-oss 128x(8k+512)": (_GPT_OSS, decodes(128, 8 * K + 512), ((8 * K, 1),)),
     "qwen3.5 32x(32k+512)": (_QWEN_35, decodes(32, 32 * K + 512), ((32 * K, 1),)),
 }
-_UNSHARED: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
+_PREFILL: Calls = {
+    "llama 8k": (LLAMA, prompts(1, 8 * K)),
+    "llama 8k p16": (replace(LLAMA, block_size=16), prompts(1, 8 * K)),
+    "llama 8k p128": (replace(LLAMA, block_size=128), prompts(1, 8 * K)),
+    "llama 8x1k": (LLAMA, prompts(8, K)),
+    "llama 32x200": (LLAMA, prompts(32, 200)),
+    "llama 2k of 32k": (LLAMA, ((2 * K, 32 * K),)),
+    "tp8 256 of 32k": (_TP8, ((256, 32 * K),)),
+    "gpt-oss 8k": (_GPT_OSS, prompts(1, 8 * K)),
+    "gemma 8k w1k": (_GEMMA, prompts(1, 8 * K)),
+    "qwen3.5 8k": (_QWEN_35, prompts(1, 8 * K)),
+}
+_LONG_PROMPTS: Calls = {
+    "llama 32k": (LLAMA, prompts(1, 32 * K)),
+    "llama 16k of 128k": (LLAMA, ((16 * K, 128 * K),)),
+    "llama 2k of 100k": (LLAMA, ((2 * K, 100 * K),)),
+    "llama 500 of 64k": (LLAMA, ((500, 64 * K),)),
+    "llama 6x60k+2k of 80k": (LLAMA, (*decodes(6, 60 * K), (2 * K, 80 * K))),
+    "gpt-oss 8k of 64k": (_GPT_OSS, ((8 * K, 64 * K),)),
+    "qwen3.5 8k of 128k": (_QWEN_35, ((8 * K, 128 * K),)),
+}
+_UNSHARED: dict[str, Calls] = {
     "short": {
         "llama 1x1k": (LLAMA, decodes(1, K)),
         "llama 1x8k": (LLAMA, decodes(1, 8 * K)),
@@ -180,6 +200,15 @@ _UNSHARED: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
         "gemma 64x4k w1k": (_GEMMA, decodes(64, 4 * K)),
         "qwen3.5 32x8k": (_QWEN_35, decodes(32, 8 * K)),
     },
+    "few": {
+        "llama 3x50k": (LLAMA, decodes(3, 50 * K)),
+        "llama 20k+45k+110k": (LLAMA, _UNEVEN),
+        "llama 3x50k fp8": (fp8(LLAMA), decodes(3, 50 * K)),
+        "llama 1x100k fp8": (fp8(LLAMA), decodes(1, 100 * K)),
+        "llama 3x50k anchored": (over(LLAMA, "anchored"), decodes(3, 50 * K)),
+        "llama 20k+45k+110k anchored": (over(LLAMA, "anchored"), _UNEVEN),
+        "llama 1x100k anchored": (over(LLAMA, "anchored"), decodes(1, 100 * K)),
+    },
     "spec": {
         "llama 32x4k q4": (LLAMA, decodes(32, 4 * K, 4)),
         "tp8 8x16k q8": (_TP8, decodes(8, 16 * K, 8)),
@@ -197,18 +226,9 @@ _UNSHARED: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
         "gemma4 32x8k": (_GEMMA_4, decodes(32, 8 * K)),
         "gemma4 8k": (_GEMMA_4, prompts(1, 8 * K)),
     },
-    "prefill": {
-        "llama 8k": (LLAMA, prompts(1, 8 * K)),
-        "llama 8k p16": (replace(LLAMA, block_size=16), prompts(1, 8 * K)),
-        "llama 8k p128": (replace(LLAMA, block_size=128), prompts(1, 8 * K)),
-        "llama 8x1k": (LLAMA, prompts(8, K)),
-        "llama 32x200": (LLAMA, prompts(32, 200)),
-        "llama 2k of 32k": (LLAMA, ((2 * K, 32 * K),)),
-        "tp8 256 of 32k": (_TP8, ((256, 32 * K),)),
-        "gpt-oss 8k": (_GPT_OSS, prompts(1, 8 * K)),
-        "gemma 8k w1k": (_GEMMA, prompts(1, 8 * K)),
-        "qwen3.5 8k": (_QWEN_35, prompts(1, 8 * K)),
-    },
+    "prefill": _PREFILL,
+    "prefill-anchored": _all_over(_PREFILL, "anchored"),
+    "long-prompts": _LONG_PROMPTS | _all_over(_LONG_PROMPTS, "anchored", " anchored"),
     "mixed": {
         "llama 128x2k+512": (LLAMA, decodes(128, 2 * K) + prompts(1, 512)),
         "llama 64x4k+2k of 8k": (LLAMA, (*decodes(64, 4 * K), (2 * K, 8 * K))),
@@ -227,15 +247,13 @@ _UNSHARED: dict[str, dict[str, tuple[AttentionSpec, Requests]]] = {
         "qwen3.5 8k": (fp8(_QWEN_35), prompts(1, 8 * K)),
     },
     "nvfp4": {
-        "llama 8x2k": (nvfp4(LLAMA), decodes(8, 2 * K)),
-        "llama 64x4k": (nvfp4(LLAMA), decodes(64, 4 * K)),
-        "llama 1x128k": (nvfp4(LLAMA), decodes(1, 128 * K)),
-        "llama 8k": (nvfp4(LLAMA), prompts(1, 8 * K)),
+        "llama 8x2k": (over(LLAMA, "nvfp4"), decodes(8, 2 * K)),
+        "llama 64x4k": (over(LLAMA, "nvfp4"), decodes(64, 4 * K)),
+        "llama 1x128k": (over(LLAMA, "nvfp4"), decodes(1, 128 * K)),
+        "llama 8k": (over(LLAMA, "nvfp4"), prompts(1, 8 * K)),
     },
 }
-_UNSHARED["anchored"] = {
-    name: (anchored(spec), requests) for name, (spec, requests) in _UNSHARED["fp8"].items()
-}
+_UNSHARED["anchored"] = _all_over(_UNSHARED["fp8"], "anchored")
 STANDARD = [Workload("shared", name, *call) for name, call in _SHARED.items()] + [
     Workload(group, name, *call)
     for group, calls in _UNSHARED.items()
@@ -258,9 +276,11 @@ STANDARD += [
     Workload(SPARSE, "h16 4x32k", _DEEPSEEK_32, decodes(4, 32 * K)),
     Workload(SPARSE, "h16 64x32k", _DEEPSEEK_32, decodes(64, 32 * K)),
     Workload(SPARSE, "h8 32x32k q2", latent(8, sparse=True), decodes(32, 32 * K, 2)),
-    Workload(SPARSE, "h16 4x32k fp8", ds_mla(_DEEPSEEK_32), decodes(4, 32 * K)),
-    Workload(SPARSE, "h16 64x32k fp8", ds_mla(_DEEPSEEK_32), decodes(64, 32 * K)),
-    Workload(SPARSE, "h64 64x32k fp8", ds_mla(latent(64, sparse=True)), decodes(64, 32 * K)),
+    Workload(SPARSE, "h16 4x32k fp8", over(_DEEPSEEK_32, "fp8_ds_mla"), decodes(4, 32 * K)),
+    Workload(SPARSE, "h16 64x32k fp8", over(_DEEPSEEK_32, "fp8_ds_mla"), decodes(64, 32 * K)),
+    Workload(
+        SPARSE, "h64 64x32k fp8", over(latent(64, sparse=True), "fp8_ds_mla"), decodes(64, 32 * K)
+    ),
 ]
 
 _MODEL_BATCHES = (

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from . import model
-from .bench import output, report
-from .bench.floor import Ceilings
-from .bench.names import GROUPS, HEAD512, LATENT_GROUPS, OVERHEADS, PEERS, QUIRE
-from .bench.results import Results
+from .. import model
+from . import output, report
+from .floor import Ceilings
+from .names import GROUPS, HEAD512, LATENT_GROUPS, OVERHEADS, PEERS, QUIRE
+from .results import Results
 
 if TYPE_CHECKING:
-    from ..core.spec import AttentionSpec
+    from ...core.spec import AttentionSpec
 
 _OPTIONAL = (HEAD512, *LATENT_GROUPS)  # Most models need none of their kernels.
+_ROUNDS = 25
 
 
 def at_least(least: float, kind: Callable[[str], float] = int) -> Callable[[str], float]:
@@ -71,14 +72,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=GROUPS,
         help="time FA4 on this group and no other, whatever --peers says; may be repeated",
     )
+    add(
+        "--compare",
+        nargs="+",
+        type=Path,
+        metavar="BUILD",
+        help="in place of the peers, time these builds of Quire, and exit with 1 if the last is "
+        "slower than another beyond noise. A build is a folder with a compiled vllm_plugin in it",
+    )
 
     add = parser.add_argument_group("method").add_argument
     add(
         "--rounds",
         type=at_least(3),
-        default=25,
         metavar="N",
-        help="timed replays of each contender (default: %(default)s)",
+        help=f"timed replays of each contender (default: {_ROUNDS}; with --compare, 3 to 15 as "
+        "the row's length allows)",
     )
     add(
         "--layout",
@@ -128,8 +137,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{options[0]} describes a MODEL, and none was given")
     if args.list and args.output:
         raise ValueError("--list measures nothing, so there is nothing for --output to save")
+    if args.compare and (args.peers or args.fa4_group):
+        raise ValueError("--compare times only builds of Quire, and no peer")
     output.check_new(args.output)
-    from .bench import suite  # Loads torch, which --help does without.
+    from . import comparison, suite  # Loads torch, which --help does without.
 
     calls, extras = suite.choose(args, _model_layers(args) if args.model else [])
     ceilings = Ceilings(args.tb_per_s, args.tflops)
@@ -144,6 +155,12 @@ def run(args: argparse.Namespace) -> int:
             print(output.table(["Group", "Workload", "Floor, us"], lines, labels=2))
         return 0
 
+    if args.compare:
+        compared = comparison.run(args, calls, ceilings)
+        print(output.as_json(compared) if args.json else comparison.render(compared))
+        return int(any(row["verdict"] in comparison.BAD for row in compared["rows"]))
+
+    args.rounds = args.rounds or _ROUNDS
     results = suite.run(args, calls, extras, ceilings)
     print(output.as_json(results) if args.json else report.render(results))
     return int(_failed(args, results))
