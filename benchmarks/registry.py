@@ -18,8 +18,9 @@ from typing import Any
 from vllm_plugin.catalog import config_file
 from vllm_plugin.catalog.selection import Kernel
 from vllm_plugin.catalog.variants import Variant
-from vllm_plugin.tools import coverage, model
+from vllm_plugin.tools import model
 from vllm_plugin.tools.bench import output
+from vllm_plugin.tools.config import coverage
 
 SECONDS = 45  # Of the processor, for one architecture.
 OPTIONS = ("--dtype=bfloat16", "--skip-tokenizer-init")
@@ -52,19 +53,17 @@ def judge(architecture: str) -> dict[str, str]:
             config = getattr(transformers, architecture).config_class()
             config.architectures = [architecture]
             config.save_pretrained(folder)
-            verdict = model.rehearse([folder, *OPTIONS])
+            report = model.start_dry([folder, *OPTIONS])
         except Exception as error:  # A model's code may raise anything.
             return row("unbuilt", str(error).replace(folder, "the model"))
-    if verdict.refusal:
+    if report.refusal:
         # vLLM also refuses default configs that make no sense, whatever the backend.
-        about_attention = re.search(
-            r"\b(quire|backend|attention)\b", verdict.refusal, re.IGNORECASE
-        )
-        return row("refused" if about_attention else "unbuilt", verdict.refusal)
-    if gaps := coverage.gaps(default_kernels(), verdict.layers):
+        about_attention = re.search(r"\b(quire|backend|attention)\b", report.refusal, re.IGNORECASE)
+        return row("refused" if about_attention else "unbuilt", report.refusal)
+    if gaps := coverage.gaps(default_kernels(), report.layers):
         return row("needs a line", "; ".join(gaps))
-    if verdict.served < verdict.total:
-        return row("served in part", f"{verdict.served} of {verdict.total} attention layers")
+    if report.served < report.total:
+        return row("served in part", f"{report.served} of {report.total} attention layers")
     return row("served")
 
 
@@ -80,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     import transformers
     from vllm.model_executor.models.registry import ModelRegistry
 
-    import vllm_plugin.tools.rehearsal  # noqa: F401  Once, and not in each process.
+    import vllm_plugin.tools.model.dry_run  # noqa: F401  Once, and not in each process.
 
     registered = sorted(ModelRegistry.get_supported_archs())
     names = args.only or sorted(set(registered) & set(dir(transformers)))

@@ -314,21 +314,21 @@ def test_a_page_past_the_limit_stops_the_engine(on_cpu, saved, style, budget, me
         on_cpu(past_the_page_limit, saved(style)[0], budget)
 
 
-def verdict(folder, options):
-    from vllm_plugin.tools.rehearsal import rehearse
+def dry_run(folder, options):
+    from vllm_plugin.tools.model.dry_run import start
 
-    found = rehearse([str(folder), *options.split()])
+    found = start([str(folder), *options.split()])
     shapes = {(x.num_heads, x.head_size, x.format.name, x.sparse, x.causal) for x in found.layers}
     return found.served, found.total, shapes, found.refusal
 
 
-def test_the_verdict_has_the_latent_layer_and_its_prompts_and_no_indexer(on_cpu, tmp_path):
+def test_a_dry_run_has_the_latent_layer_and_its_prompts_and_no_indexer(on_cpu, tmp_path):
     config = hf.DeepseekV32Config(architectures=["DeepseekV32ForCausalLM"], num_hidden_layers=2)
     config.save_pretrained(tmp_path)
     prompts = {(16, 192, "bf16", False, causal) for causal in (True, False)}
-    found = on_cpu(verdict, tmp_path, "-tp 8 --kv-cache-dtype fp8_ds_mla")
+    found = on_cpu(dry_run, tmp_path, "-tp 8 --kv-cache-dtype fp8_ds_mla")
     assert found == (2, 2, {(16, 64, "fp8_ds_mla", True, True), *prompts}, "")
-    assert "block_size" in on_cpu(verdict, tmp_path, "--block-size 16")[-1]
+    assert "block_size" in on_cpu(dry_run, tmp_path, "--block-size 16")[-1]
 
 
 def reserved_and_allocated(folder):

@@ -39,9 +39,9 @@ def test_each_pipeline_stage_serves_its_layers(on_cpu, saved):
 
 
 def refusal(folder, options):
-    from vllm_plugin.tools.rehearsal import rehearse
+    from vllm_plugin.tools.model.dry_run import start
 
-    return rehearse([str(folder), *options.split()]).refusal
+    return start([str(folder), *options.split()]).refusal
 
 
 @pytest.mark.parametrize(

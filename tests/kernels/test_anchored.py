@@ -16,7 +16,7 @@ from vllm_plugin import (
     write_kv_cache,
 )
 from vllm_plugin.core import anchored
-from vllm_plugin.tools import self_test
+from vllm_plugin.tools.doctor import self_test
 
 KEY_ERROR, VALUE_ERROR = 0.035, 0.13  # Of a row's length, at most.
 MIXED = [(1, 150), (70, 200), (3, 33), (1, 1)]

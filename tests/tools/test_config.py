@@ -270,12 +270,12 @@ def test_the_layers_are_those_of_a_running_engine(save, child):
     small = dict(vocab_size=512, vocab_size_per_layer_input=512, hidden_size=128)
     kinds = dict(num_hidden_layers=4, layer_types=2 * ["sliding_attention", "full_attention"])
     folder = save(GEMMA4 | small | kinds | {"intermediate_size": 128, "num_kv_shared_layers": 2})
-    verdict = child.submit(model.rehearse, [folder, "--block-size=16", "--kv-cache-dtype=fp8"])
-    verdict = verdict.result()
-    assert {layer.block_size for layer in verdict.layers} == {16, 32}
+    report = child.submit(model.start_dry, [folder, "--block-size=16", "--kv-cache-dtype=fp8"])
+    report = report.result()
+    assert {layer.block_size for layer in report.layers} == {16, 32}
     running = child.submit(layers_of_a_running_engine, folder).result()
-    assert (verdict.served, set(verdict.layers)) == running
-    assert "no GPU" in verdict.assumes
+    assert (report.served, set(report.layers)) == running
+    assert "no GPU" in report.assumes
 
 
 @pytest.mark.parametrize(

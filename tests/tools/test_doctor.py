@@ -10,7 +10,8 @@ import torch
 from vllm_plugin import engine
 from vllm_plugin.catalog.selection import Kernel
 from vllm_plugin.catalog.variants import LatentVariant
-from vllm_plugin.tools import findings, main, self_test
+from vllm_plugin.tools import main
+from vllm_plugin.tools.doctor import checks, self_test
 
 
 @pytest.fixture
@@ -57,12 +58,12 @@ def test_an_older_vllm_is_a_problem_and_a_newer_one_a_note(doctor, monkeypatch):
     install("0.35.1")
     assert doctor() == {"vLLM": "0.35.1, older than 0.36 -> pip install 'vllm==0.36.*'"}
     install("0.37.0")
-    assert findings.vllm().status == "note" and "untested" in findings.vllm().detail
+    assert checks.vllm().status == "note" and "untested" in checks.vllm().detail
 
 
 def test_gpu_that_torch_cannot_use(doctor, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(findings, "visible_gpus", lambda: "9.0\n")
+    monkeypatch.setattr(checks, "visible_gpus", lambda: "9.0\n")
     assert "driver" in doctor()["GPU"]
 
 
@@ -70,15 +71,15 @@ def test_gpu_without_kernels_gets_a_build_command(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 9))
-    monkeypatch.setattr(findings, "extension", lambda: None)
-    finding = findings.kernels()
-    assert finding.status == "problem" and "TORCH_CUDA_ARCH_LIST=8.9 " in finding.remedy
+    monkeypatch.setattr(checks, "extension", lambda: None)
+    result = checks.kernels()
+    assert result.status == "problem" and "TORCH_CUDA_ARCH_LIST=8.9 " in result.remedy
 
 
 def test_lines_that_the_build_skipped_are_a_problem(doctor, monkeypatch):
-    monkeypatch.setattr(findings, "extension", lambda: SimpleNamespace(__file__="_C.so"))
-    monkeypatch.setattr(findings, "kernel_list", list)
-    monkeypatch.setattr(findings.skipped, "read", {"_C.so": ["mine.conf:2: '80': 1 field"]}.get)
+    monkeypatch.setattr(checks, "extension", lambda: SimpleNamespace(__file__="_C.so"))
+    monkeypatch.setattr(checks, "kernel_list", list)
+    monkeypatch.setattr(checks.skipped, "read", {"_C.so": ["mine.conf:2: '80': 1 field"]}.get)
     assert "mine.conf:2: '80': 1 field" in doctor()["configs"]
 
 
@@ -86,7 +87,7 @@ def test_module_that_does_not_load(doctor, monkeypatch):
     def extension():
         raise ImportError("undefined symbol")
 
-    monkeypatch.setattr(findings, "extension", extension)
+    monkeypatch.setattr(checks, "extension", extension)
     assert "undefined symbol" in doctor()["kernels"]
 
 
@@ -116,7 +117,7 @@ def test_each_latent_job_is_tested_in_each_of_its_caches(kernel_tier):
 
 def test_latent_variants_are_listed_as_such(monkeypatch, capsys):
     kernel = Kernel(0, "portable", LatentVariant(16, True, False), "bf16:fp8_ds_mla")
-    monkeypatch.setattr(findings, "kernel_list", lambda: [kernel])
+    monkeypatch.setattr(checks, "kernel_list", lambda: [kernel])
     main(["doctor", "--variants"])
     listed = capsys.readouterr().out.splitlines()[-1].split()
     assert listed == ["latent", "16,true,false", "portable", "bf16:fp8_ds_mla"]

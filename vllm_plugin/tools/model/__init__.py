@@ -10,10 +10,10 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
-from .. import engine
+from ... import engine
 
 if TYPE_CHECKING:
-    from .verdict import Verdict
+    from .report import Report
 
 _OPTIONS = ("block_size", "dtype", "kv_cache_dtype", "tensor_parallel_size")
 
@@ -43,26 +43,26 @@ def enter() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 
-def rehearse(arguments: Sequence[str]) -> "Verdict":
+def start_dry(arguments: Sequence[str]) -> "Report":
     try:
         engine.check_vllm()
         with engine.naming_what_is_gone():
-            from . import rehearsal
+            from .dry_run import start
     except RuntimeError as error:
         raise ValueError(str(error)) from error
-    return rehearsal.rehearse(arguments)
+    return start(arguments)
 
 
 def _child() -> ProcessPoolExecutor:
-    """vLLM patches torch, and the rehearsal patches vLLM: `quire bench` must time neither."""
+    """vLLM patches torch, and the dry run patches vLLM: `quire bench` must time neither."""
     return ProcessPoolExecutor(1, get_context("spawn"), enter)
 
 
-def ask_vllm(args: argparse.Namespace) -> "Verdict":
+def ask_vllm(args: argparse.Namespace) -> "Report":
     if find_spec("vllm") is None:
         raise ValueError(f"a model's layers come from vLLM, which is missing: run {engine.REMEDY}")
     with _child() as child:
         try:
-            return child.submit(rehearse, [args.model, *serve_options(args)]).result()
+            return child.submit(start_dry, [args.model, *serve_options(args)]).result()
         except BrokenProcessPool as error:
             raise ValueError(f"the process in which vLLM built {args.model} died") from error

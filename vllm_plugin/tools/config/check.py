@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..catalog import config_file
-from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
+from ...catalog import config_file
+from ...catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
+
+KINDS: dict[str, Any] = dict(prefill=PrefillVariant, decode=DecodeVariant, latent=LatentVariant)
 
 
 def _report(path: Path, kind: str | None) -> dict[str, Any]:
-    readings: dict[str, config_file.Config[Any]] = {
-        "prefill": config_file.parse(PrefillVariant, path),
-        "decode": config_file.parse(DecodeVariant, path),
-        "latent": config_file.parse(LatentVariant, path),
-    }
+    readings = {name: config_file.parse(variant, path) for name, variant in KINDS.items()}
     if kind is None:
         named = [each for each in readings if each in path.name.lower()]
         fewest = min(len(config.mistakes) for config in readings.values())

@@ -1,4 +1,4 @@
-"""The engine's start, up to where it would read weights. It patches vLLM: see model.py."""
+"""The engine's start, up to where it would read weights. It patches vLLM: see `_child`."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -28,13 +28,13 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from ..engine import admission, coverage, refusals, selected
-from ..engine.cpu.platform import QuireCpuPlatform
-from ..engine.layers import quire_layers
-from ..engine.metadata import QuireMetadataBuilder
-from ..engine.platforms import honour_the_choice
-from . import hollow
-from .verdict import Envelope, Verdict
+from ...engine import admission, coverage, refusals, selected
+from ...engine.cpu.platform import QuireCpuPlatform
+from ...engine.layers import quire_layers
+from ...engine.metadata import QuireMetadataBuilder
+from ...engine.platforms import honour_the_choice
+from . import mocks
+from .report import MaskSpec, Report
 
 _CPU = torch.device("cpu")
 _NO_GPU = (
@@ -87,7 +87,7 @@ def _pages(config: VllmConfig) -> dict[str, KVCacheSpec]:
     return {name: spec for group in groups for name, spec in group.kv_cache_specs.items()}
 
 
-def _start(config: VllmConfig) -> Verdict:
+def _layers(config: VllmConfig) -> Report:
     _build(config)
     coverage.require_a_layer(config)
     coverage.check_fp8_is_private(config)
@@ -102,8 +102,8 @@ def _start(config: VllmConfig) -> Verdict:
         builder(spec, [name], config, _CPU)  # It settles the layer's specs.
     specs = dict.fromkeys(spec for layer in ours.values() for spec in layer.impl.specs)
     envelopes = (spec for layer in ours.values() for spec in layer.impl.envelopes)
-    specs |= dict.fromkeys(Envelope(**asdict(spec)) for spec in envelopes)
-    return Verdict(list(specs), len(ours), len(coverage.attention_layers(config)))
+    specs |= dict.fromkeys(MaskSpec(**asdict(spec)) for spec in envelopes)
+    return Report(list(specs), len(ours), len(coverage.attention_layers(config)))
 
 
 def _cause(error: Exception) -> str:
@@ -111,25 +111,25 @@ def _cause(error: Exception) -> str:
     return f"{text}" if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
 
 
-def _judge(config: VllmConfig) -> Verdict:
-    with set_current_vllm_config(config), hollow.first_rank(config.parallel_config):
+def _try_start(config: VllmConfig) -> Report:
+    with set_current_vllm_config(config), mocks.first_rank(config.parallel_config):
         try:
-            with hollow.no_weights():
-                return _start(config)
+            with mocks.no_weights():
+                return _layers(config)
         except (ValueError, AssertionError, NotImplementedError) as error:
-            # From another library, it may be about a stand-in, which is no verdict on the model.
+            # From another library, it may be about a stand-in, which is no refusal of the model.
             *_, (frame, _) = walk_tb(error.__traceback__)
             if not frame.f_globals["__name__"].startswith(("vllm.", "vllm_plugin.")):
                 raise
-            return Verdict(refusal=_cause(error))
+            return Report(refusal=_cause(error))
 
 
-def rehearse(arguments: Sequence[str]) -> Verdict:
+def start(arguments: Sequence[str]) -> Report:
     """`arguments` are those of `vllm serve`, the model first."""
     assumes = _NO_GPU if isinstance(current_platform, QuireCpuPlatform) else ""
     honour_the_choice(current_platform)
     try:
-        with hollow.assumed_gpu() if assumes else nullcontext():
-            return replace(_judge(_configure(arguments)), assumes=assumes)
+        with mocks.assumed_gpu() if assumes else nullcontext():
+            return replace(_try_start(_configure(arguments)), assumes=assumes)
     except Exception as error:  # A model's code may raise anything.
         raise ValueError(f"vLLM cannot load {arguments[0]}: {_cause(error)}") from error

@@ -1,15 +1,15 @@
 """Which variants a model's layers need, and whether a build holds them."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
-from ..catalog.config_file import V
-from ..catalog.selection import Kernel, needed_decode, needed_latent, needed_prefill, select
-from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
-from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
-from ..runtime import device
-from .verdict import Envelope
+from ...catalog.config_file import V
+from ...catalog.selection import Kernel, needed_decode, needed_latent, needed_prefill, select
+from ...core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
+from ...runtime import device
+from ..model.report import MaskSpec
 
 
 def _fewest(needs: Iterable[V]) -> list[V]:
@@ -28,17 +28,16 @@ def _fewest(needs: Iterable[V]) -> list[V]:
     )
 
 
-def minimal_prefill(layers: Sequence[AttentionSpec]) -> list[PrefillVariant]:
-    return _fewest(needed_prefill(layer) for layer in layers if not layer.latent)
-
-
-def minimal_decode(layers: Sequence[AttentionSpec]) -> list[DecodeVariant]:
-    paged = (layer for layer in layers if layer.block_size and not layer.latent)
-    return _fewest(needed_decode(layer) for layer in paged if not isinstance(layer, Envelope))
-
-
-def minimal_latent(layers: Sequence[AttentionSpec]) -> list[LatentVariant]:
-    return _fewest(need for layer in layers if layer.latent for need in needed_latent(layer))
+def minimal(layers: Sequence[AttentionSpec]) -> dict[str, list[Any]]:
+    """The lines of each kind of config file."""
+    plain = [layer for layer in layers if not layer.latent]
+    decoding = (layer for layer in plain if layer.block_size and not isinstance(layer, MaskSpec))
+    latent = (need for layer in layers if layer.latent for need in needed_latent(layer))
+    return {
+        "prefill": _fewest(map(needed_prefill, plain)),
+        "decode": _fewest(map(needed_decode, decoding)),
+        "latent": _fewest(latent),
+    }
 
 
 def minimal_dtypes(layers: Sequence[AttentionSpec]) -> list[str]:
@@ -50,7 +49,7 @@ def gaps(kernels: Sequence[Kernel], layers: Sequence[AttentionSpec]) -> list[str
     found = (
         select(kernels, layer, queries).gap
         for layer in layers
-        for queries in (MAX_LENGTH, 2 if isinstance(layer, Envelope) else 1)
+        for queries in (MAX_LENGTH, 2 if isinstance(layer, MaskSpec) else 1)
     )
     return list(dict.fromkeys(filter(None, found)))
 

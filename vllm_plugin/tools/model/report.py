@@ -1,16 +1,16 @@
-"""What the engine would make of a model."""
+"""What a dry run of the engine found."""
 
 from dataclasses import dataclass, field
 
-from ..core.spec import AttentionSpec
+from ...core.spec import AttentionSpec
 
 
-class Envelope(AttentionSpec):
+class MaskSpec(AttentionSpec):
     """Of a mask's ranges. It is never planned for a single query, so it needs no decode kernel."""
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Report:
     layers: list[AttentionSpec] = field(default_factory=list)  # Quire's distinct ones, on a rank.
     served: int = 0  # Of the attention layers, a drafter's included.
     total: int = 0

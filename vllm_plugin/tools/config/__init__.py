@@ -1,4 +1,4 @@
-"""`quire config`: the engine's verdict on a model, and the smallest build that serves it."""
+"""`quire config`: whether Quire serves a model, and the smallest build that does."""
 
 import argparse
 import json
@@ -6,15 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..catalog import config_file
-from ..catalog.config_file import V
-from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
-from . import model
-from .check import check_files
-from .rebuild import UNKNOWN_SOURCE, rebuild_command
+from ...catalog import config_file
+from ...catalog.config_file import V
+from .. import model
+from ..rebuild import UNKNOWN_SOURCE, rebuild_command
+from .check import KINDS, check_files
 
 if TYPE_CHECKING:
-    from ..core.spec import AttentionSpec
+    from ...core.spec import AttentionSpec
+
+_VARIABLES = {
+    "prefill": config_file.PREFILL_VARIABLE,
+    "decode": config_file.DECODE_VARIABLE,
+    "latent": config_file.LATENT_VARIABLE,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument_group("with --check").add_argument(
         "--kind",
         type=str.lower,
-        choices=("prefill", "decode", "latent"),
+        choices=KINDS,
         help="what the files list (default: told from each file's name, or else its lines)",
     )
 
@@ -84,30 +89,18 @@ def _write_files(args: argparse.Namespace, layers: "list[AttentionSpec]") -> dic
     """Returns the report's part about them."""
     from . import coverage
 
-    prefill, decode = coverage.minimal_prefill(layers), coverage.minimal_decode(layers)
-    latent = coverage.minimal_latent(layers)
-    folder = args.output_dir.expanduser().absolute()
-    prefill_path, decode_path = folder / "prefill.conf", folder / "decode.conf"
-    latent_path = folder / "latent.conf"
-    files = _pending(prefill_path, PrefillVariant, prefill, args.force)
-    files |= _pending(decode_path, DecodeVariant, decode, args.force)
-    files |= _pending(latent_path, LatentVariant, latent, args.force)
+    needed, folder = coverage.minimal(layers), args.output_dir.expanduser().absolute()
+    files, variables = {}, {}
+    for kind, variants in needed.items():
+        path = folder / f"{kind}.conf"
+        files |= _pending(path, KINDS[kind], variants, args.force)
+        variables[_VARIABLES[kind]] = str(path)
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
         path.write_text(text)
-    variables = {
-        config_file.PREFILL_VARIABLE: str(prefill_path),
-        config_file.DECODE_VARIABLE: str(decode_path),
-        config_file.LATENT_VARIABLE: str(latent_path),
-        "QUIRE_DTYPES": ",".join(coverage.minimal_dtypes(layers)),
-    }
-    return {
-        "prefill": [str(variant) for variant in prefill],
-        "decode": [str(variant) for variant in decode],
-        "latent": [str(variant) for variant in latent],
-        "environment": variables,
-        "command": rebuild_command(variables),
-    }
+    variables["QUIRE_DTYPES"] = ",".join(coverage.minimal_dtypes(layers))
+    lines = {kind: list(map(str, variants)) for kind, variants in needed.items()}
+    return {**lines, "environment": variables, "command": rebuild_command(variables)}
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -120,11 +113,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if not (command := report["command"]):
         return
     print()
-    for kind, variable in (
-        ("prefill", config_file.PREFILL_VARIABLE),
-        ("decode", config_file.DECODE_VARIABLE),
-        ("latent", config_file.LATENT_VARIABLE),
-    ):
+    for kind, variable in _VARIABLES.items():
         _print_lines(f"{report['environment'][variable]}:", report[kind] or ["(no lines)"])
     _print_lines("\nTo build these kernels, in place of any that are installed:", [command])
     if UNKNOWN_SOURCE in command:
@@ -134,29 +123,27 @@ def _print_report(report: dict[str, Any]) -> None:
 def _configure(args: argparse.Namespace) -> int:
     from . import coverage  # Loads torch, which --check and --help do without.
 
-    verdict = model.ask_vllm(args)
-    gaps = [] if verdict.refusal else coverage.installed_gaps(verdict.layers)
+    found = model.ask_vllm(args)
+    gaps = [] if found.refusal else coverage.installed_gaps(found.layers)
     report = {
         "model": args.model,
-        "layers": list(dict.fromkeys(map(_describe, verdict.layers))),
-        "served": verdict.served,
-        "attention_layers": verdict.total,
-        "covered": not gaps and not verdict.refusal,
+        "layers": list(dict.fromkeys(map(_describe, found.layers))),
+        "served": found.served,
+        "attention_layers": found.total,
+        "covered": not gaps and not found.refusal,
         "gaps": gaps,
-        "refusal": verdict.refusal or None,
-        "assumes": verdict.assumes or None,
-        "prefill": [],
-        "decode": [],
-        "latent": [],
+        "refusal": found.refusal or None,
+        "assumes": found.assumes or None,
+        **{kind: [] for kind in KINDS},
         "environment": {},
         "command": None,
     }
     # No line gives a kernel for float32.
-    if layers := [layer for layer in verdict.layers if layer.dtype.itemsize == 2]:
+    if layers := [layer for layer in found.layers if layer.dtype.itemsize == 2]:
         report |= _write_files(args, layers)
     if args.json:
         print(json.dumps(report, indent=2))
-    verdict.raise_refusal(args.model)
+    found.raise_refusal(args.model)
     if not args.json:
         _print_report(report)
     return int(bool(gaps))

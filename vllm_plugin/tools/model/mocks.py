@@ -22,8 +22,8 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from ..engine import NAME
-from ..engine.cpu.platform import QuireCpuPlatform
+from ...engine import NAME
+from ...engine.cpu.platform import QuireCpuPlatform
 
 _LARGEST_REAL = 1 << 17  # Elements. vLLM probes a model's head with three hidden states.
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -43,11 +43,11 @@ class _LargeTensorsAreShapes(TorchDispatchMode):  # type: ignore[no-untyped-call
             return not any(each.is_meta for each in tensors) and func(*args)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        hollow = any(each.is_meta for each in tensors)
+        meta = any(each.is_meta for each in tensors)
         if kwargs.get("device", _META) != _META:
-            large = hollow or func(*args, **kwargs | {"device": _META}).numel() > _LARGEST_REAL
+            large = meta or func(*args, **kwargs | {"device": _META}).numel() > _LARGEST_REAL
             kwargs["device"] = _META if large else _CPU
-        place = _META if hollow else _CPU  # torch.tensor puts its result on a GPU unseen.
+        place = _META if meta else _CPU  # torch.tensor puts its result on a GPU unseen.
         if any(each.device != place for each in tensors):
             args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(place), (args, kwargs))
         return func(*args, **kwargs)
@@ -124,7 +124,7 @@ class _AssumedGpu(QuireCpuPlatform):
 
 @contextmanager
 def assumed_gpu() -> Iterator[None]:
-    from ..engine.cpu.worker import supply_ops  # Only a CPU platform can import it.
+    from ...engine.cpu.worker import supply_ops  # Only a CPU platform can import it.
 
     supply_ops()
     current_platform.__class__ = _AssumedGpu
