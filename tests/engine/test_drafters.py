@@ -40,7 +40,7 @@ def reserved_workspaces(folder, drafting):
         (kind,), impl = layer.builder.kinds.values(), layer.layer.impl
         layer.layer.is_draft_layer, impl.kinds = drafting, []  # As before any builder is made.
         layer.run(None)
-        return impl.reserved.numel() / kind.workspace.numel()
+        return impl.reserved.numel() / kind.planner.workspace.numel()
 
 
 def test_a_drafters_own_workspace_is_counted_before_the_cache_is_sized(on_cpu, saved):

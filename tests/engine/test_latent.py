@@ -349,7 +349,7 @@ def reserved_and_allocated(folder):
     ):
         assert all(impl.reserved is None for impl in reserved)
         prompts = [workspace_bytes(spec, 8, builder.device) for spec in layer.prefill_backend.specs]
-        return sum(reserved.values()), builder.workspace.numel() + sum(prompts)
+        return sum(reserved.values()), builder.planner.workspace.numel() + sum(prompts)
 
 
 def test_workspaces_are_counted_before_the_cache_is_sized(on_cpu, saved):

@@ -203,7 +203,7 @@ def the_rest(folder, tier):
     """Each of these checks itself against the oracle."""
     from vllm.model_executor.models import rnj1, whisper_causal
 
-    from vllm_plugin.engine import admission
+    from vllm_plugin.engine.patches.models import before_building
 
     def causal(request, position, keys):
         return keys <= position
@@ -215,7 +215,7 @@ def the_rest(folder, tier):
     slopes = torch.tensor([0.5, 0.25, 1.0, 2.0])
     with rig(folder, tier, alibi_slopes=slopes.tolist(), use_alibi_sqrt=True) as layer:
         layer.check(layer.build(seqs), causal, slopes.double())
-        admission.before_building(layer.builder.vllm_config)
+        before_building(layer.builder.vllm_config)
     with rig(
         folder, tier, make=rnj1.Attention, per_layer_sliding_window=24, chunk_lookback=1
     ) as layer:

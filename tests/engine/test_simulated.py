@@ -208,7 +208,7 @@ def reserved_and_allocated(folder):
     ):
         kinds = [kind for builder in jobs.builders(llm) for kind in builder.kinds.values()]
         assert all(impl.reserved is None for impl in reserved)
-        return sum(reserved.values()), [kind.workspace.numel() for kind in kinds]
+        return sum(reserved.values()), [kind.planner.workspace.numel() for kind in kinds]
 
 
 def test_workspaces_are_counted_before_the_cache_is_sized(on_cpu, saved):

@@ -13,7 +13,8 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ..core.formats import ANCHORED, NVFP4
 from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES, dtype_of
-from . import NAME, check_vllm
+from . import NAME
+from .compatibility import check_vllm
 from .impl import CACHE_DTYPES, QuireImpl
 from .metadata import QuireMetadataBuilder
 

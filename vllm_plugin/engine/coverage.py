@@ -97,7 +97,7 @@ def _selections(config: VllmConfig, names: list[str] | None = None) -> list[Sele
     return [
         selection
         for layer in quire_layers(config, names).values()
-        for specs, shortest in ((layer.impl.specs, 1), (layer.impl.envelopes, 2))
+        for specs, shortest in ((layer.impl.specs, 1), (layer.impl.mask_specs, 2))
         for spec in specs
         for selection in _select(layer.impl.device, spec, shortest, longest)
     ]

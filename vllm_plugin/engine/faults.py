@@ -80,17 +80,3 @@ class _CheckedOutput(AsyncModelRunnerOutput):
         if isinstance(self.output, AsyncModelRunnerOutput):
             return self.output.get_kv_connector_output()
         return self.output.kv_connector_output
-
-
-class _OutputRank:
-    def aggregate(self, outputs: list[Any], output_rank: int = 0) -> Any:
-        return outputs[output_rank]
-
-
-def hear_every_rank(executor: Any) -> None:
-    """vLLM drops the replies and errors of all ranks but one, unless it has an aggregator.
-
-    An encoder-cache connector later puts its own in this place, with the same effect.
-    """
-    if executor.parallel_config.world_size > 1 and executor.ec_output_aggregator is None:
-        executor.ec_output_aggregator = _OutputRank()

@@ -45,7 +45,7 @@ class QuireMetadata(AttentionMetadata):
 
 class QuireImpl(Served, AttentionImpl[QuireMetadata]):
     supports_dcp = can_return_lse_for_decode = True
-    chunk_lookback = -1  # See admission.py.
+    chunk_lookback = -1  # See patches/models/rnj1.py.
 
     def __init__(
         self,

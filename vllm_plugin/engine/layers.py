@@ -28,7 +28,7 @@ class Served:
 
     # Set by the metadata builder, once vLLM has settled the layer's group and block size.
     specs: tuple[AttentionSpec, ...] = ()
-    envelopes: tuple[AttentionSpec, ...] = ()  # Of a mask. Never planned for a single query.
+    mask_specs: tuple[AttentionSpec, ...] = ()  # Never planned for a single query.
     device: Device | None = None
 
 

@@ -49,7 +49,7 @@ class Mask(ABC):
         tokens += self.config.parallel_config.tensor_parallel_size
         self.ranges = torch.zeros(tokens, 2, 2, dtype=torch.int32, device=device)
 
-    def envelopes(self, spec: AttentionSpec) -> tuple[AttentionSpec, ...]:
+    def specs(self, spec: AttentionSpec) -> tuple[AttentionSpec, ...]:
         """Specs that select the kernels of every sight which does not keep the causal `spec`."""
         return ()
 
@@ -83,10 +83,10 @@ class Blocks(Mask):
         super().allocate(device)
         self.staged = np.empty((len(self.ranges), 2), np.int32)
 
-    def envelopes(self, spec: AttentionSpec) -> tuple[AttentionSpec, ...]:
-        return (self._envelope(spec, 1),)
+    def specs(self, spec: AttentionSpec) -> tuple[AttentionSpec, ...]:
+        return (self._covering(spec, 1),)
 
-    def _envelope(self, spec: AttentionSpec, distance: int) -> AttentionSpec:
+    def _covering(self, spec: AttentionSpec, distance: int) -> AttentionSpec:
         """For blocks whose ends are so far apart. Rounding keeps the specs few."""
         left, right = spec.window[0], next_power_of_2(distance)
         if 0 <= left < distance and not self.clamped:
@@ -107,12 +107,12 @@ class Blocks(Mask):
         if not count:
             return None
         staged = self.staged[:count]
-        envelope = self._envelope(spec, int(np.diff(staged).max()))
+        covering = self._covering(spec, int(np.diff(staged).max()))
         staged[:, 1] += 1  # vLLM names a block's last token.
         earlier, block, _, positions = self._rows(step, step.seq_lens)
         earlier[:, 0], earlier[:, 1] = positions - spec.reach[0], positions + 1
         block[:count] = async_tensor_h2d(staged, block.device)
-        return Sight(envelope, step.seq_lens, step.block_table_tensor, self.ranges)
+        return Sight(covering, step.seq_lens, step.block_table_tensor, self.ranges)
 
 
 class ByRequest(Mask):
@@ -120,7 +120,7 @@ class ByRequest(Mask):
 
     name = "a causal mask chosen by request"
 
-    def envelopes(self, spec: AttentionSpec) -> tuple[AttentionSpec, ...]:
+    def specs(self, spec: AttentionSpec) -> tuple[AttentionSpec, ...]:
         return (replace(spec, causal=False, window=(spec.window[0], spec.window[0])),)
 
     def sight(self, spec: AttentionSpec, step: CommonAttentionMetadata) -> Sight:
@@ -129,7 +129,7 @@ class ByRequest(Mask):
             seen[:, 1] = torch.where(step.causal[requests].bool(), positions + 1, MAX_LENGTH)
         else:
             seen[:, 1] = positions + (1 if step.causal else MAX_LENGTH)
-        return Sight(self.envelopes(spec)[0], step.seq_lens, step.block_table_tensor, self.ranges)
+        return Sight(self.specs(spec)[0], step.seq_lens, step.block_table_tensor, self.ranges)
 
 
 class Chunks(Mask):

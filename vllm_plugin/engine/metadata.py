@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.attention.prefill_prefix_lm_attention import (
     PrefillPrefixLMAttention,
@@ -18,14 +17,15 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from ..api.attention import Plan, plan_attention, renew, workspace_bytes
+from ..api.attention import Plan, renew, workspace_bytes
 from ..core.spec import AttentionSpec
 from ..runtime.device import device_at
 from . import coverage
 from .context_parallel import ContextLengths, refuse
-from .impl import QuireImpl, QuireMetadata
+from .impl import QuireMetadata
 from .layers import quire_layers
 from .masks import Blocks, ByRequest, Mask, Sight, mask_of
+from .planner import Planner
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class _Kind:
 
     causal: AttentionSpec
     bidirectional: AttentionSpec
-    workspace: Tensor
-    impl: QuireImpl  # Any one of the layers: they have the same page limit and counters.
+    planner: Planner
 
 
 class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
@@ -67,15 +66,15 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
             impl.kinds = [f"{spec} {mask}" for spec in parts[True]]
             flags = () if isinstance(mask, ByRequest) else _causal_flags(layer)
             impl.specs = tuple(spec for causal in flags for spec in parts[causal])
-            impl.envelopes = mask.envelopes(parts[True][0]) if mask else ()
+            impl.mask_specs = mask.specs(parts[True][0]) if mask else ()
             impl.device, impl.reserved = target, None
             for part, kind in enumerate(impl.kinds):
                 if kind not in self.kinds:
                     size = impl.workspace_sizes(*shape, device)[part]
-                    for spec in impl.envelopes:
+                    for spec in impl.mask_specs:
                         size = max(size, workspace_bytes(spec, self.max_requests, device))
-                    workspace = torch.empty(size, dtype=torch.uint8, device=device)
-                    self.kinds[kind] = _Kind(parts[True][part], parts[False][part], workspace, impl)
+                    planner = Planner(impl, size, self.max_requests, device)
+                    self.kinds[kind] = _Kind(parts[True][part], parts[False][part], planner)
                     if mask:
                         mask.allocate(device)
                         self.masks[kind] = mask
@@ -85,8 +84,6 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
                 refuse({"a cache that every rank holds whole": not kv_cache_spec.dcp_sharded})
                 self.context = ContextLengths(vllm_config, device)
                 self.supports_draft_decode_metadata_update = False
-        self.plans: dict[str, Plan] = {}  # The last step's, and what they were made from.
-        self.inputs: tuple[object, ...] = ()
 
     @classmethod
     def get_cudagraph_support(
@@ -99,7 +96,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         if coverage.gaps(vllm_config):
             return AttentionCGSupport.NEVER
         impls = [layer.impl for layer in quire_layers(vllm_config).values()]
-        if any(impl.specs and impl.envelopes for impl in impls):
+        if any(impl.specs and impl.mask_specs for impl in impls):
             decodes = AttentionCGSupport.UNIFORM_BATCH
             return min(decodes, cls._cudagraph_support, key=lambda support: support.value)
         return cls._cudagraph_support
@@ -136,24 +133,12 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         if self.context:
             self.context.update(step)
         bound = self._query_bound(step.max_query_len)
-        # Most steps differ from the last only in what these tensors hold. The plans keep the
-        # tensors alive, so their addresses identify them.
-        addresses = step.query_start_loc.data_ptr(), step.seq_lens.data_ptr()
+        sights = self._sights(step) if self.masks else {}
+        plans = {
+            key: self._plan(kind, step, bound, sights.get(key)) for key, kind in self.kinds.items()
+        }
         table = step.block_table_tensor[: step.num_reqs]
-        causal = step.causal if isinstance(step.causal, bool) else None
-        sights = self._sights(step) if self.masks else None
-        specs = {key: sight.spec for key, sight in sights.items()} if sights else None
-        inputs = addresses, table.data_ptr(), table.shape, step.num_reqs, causal, bound, specs
-        if inputs == self.inputs:
-            for plan in self.plans.values():
-                renew(plan)
-        else:
-            self.plans = {
-                key: self._plan(kind, step, bound, sights.get(key) if sights else None)
-                for key, kind in self.kinds.items()
-            }
-            self.inputs = inputs
-        return QuireMetadata(self.plans, table, step.slot_mapping, sights)
+        return QuireMetadata(plans, table, step.slot_mapping, sights or None)
 
     def _sights(self, step: CommonAttentionMetadata) -> dict[str, Sight]:
         found = {key: mask.sight(self.kinds[key].causal, step) for key, mask in self.masks.items()}
@@ -179,22 +164,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
             raise NotImplementedError(
                 "Quire takes a causal flag by request only in diffusion models"
             )
-        paged = spec.block_size is not None
-        # Some model states pass these padded, whatever num_reqs says.
-        offsets = step.query_start_loc[: step.num_reqs + 1]
-        # Only chunked local attention, which is never captured, has more requests than vLLM does.
-        fits = step.num_reqs <= self.max_requests
-        return plan_attention(
-            spec,
-            offsets,
-            bound,
-            seqused_k=lengths[: step.num_reqs] if paged else None,
-            cu_seqlens_k=None if paged else offsets,
-            block_table=table if paged else None,
-            workspace=kind.workspace if fits else None,
-            page_limit=kind.impl.page_limit,
-            key_counts=kind.impl.key_counts,
-        )
+        return kind.planner.plan(spec, step.num_reqs, step.query_start_loc, lengths, bound, table)
 
 
 def ragged_decode_bound(config: VllmConfig) -> int:

@@ -8,11 +8,12 @@ from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from ...api.attention import Plan, plan_attention, renew
+from ...api.attention import Plan
 from ...runtime.device import device_at
 from .. import coverage
 from ..layers import quire_layers
 from ..metadata import ragged_decode_bound
+from ..planner import Planner
 from .context import ContextGuard
 from .impl import LatentImpl
 from .prefill import QuirePrefill
@@ -64,8 +65,7 @@ class LatentBuilder(Common):
             layer.impl.device = device_at(torch.empty(0, device=device).device)
             layer.impl.reserved = None
         size = self.impl.workspace_size(block_size, device)
-        self.workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        self._last: tuple[object, Plan] | None = None  # A plan, and what it was made from.
+        self.planner = Planner(self.impl, size, self.impl.max_requests, device)
 
     @classmethod
     def get_cudagraph_support(
@@ -84,22 +84,4 @@ class LatentBuilder(Common):
     def plan(
         self, offsets: Tensor, lengths: Tensor, bound: int, table: Tensor | None, causal: bool
     ) -> Plan:
-        # Most steps differ from the last only in what these tensors hold. The plan keeps the
-        # tensors alive, so their addresses identify them.
-        shared = None if table is None else (table.data_ptr(), table.shape)
-        inputs = offsets.data_ptr(), lengths.data_ptr(), len(lengths), shared, bound, causal
-        if self._last and self._last[0] == inputs:
-            renew(self._last[1])
-            return self._last[1]
-        plan = plan_attention(
-            self.specs[causal],
-            offsets,
-            bound,
-            seqused_k=lengths,
-            block_table=table,
-            workspace=self.workspace,
-            page_limit=self.impl.page_limit,
-            key_counts=self.impl.key_counts,
-        )
-        self._last = inputs, plan
-        return plan
+        return self.planner.plan(self.specs[causal], len(lengths), offsets, lengths, bound, table)

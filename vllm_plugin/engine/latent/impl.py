@@ -11,7 +11,7 @@ from ...api.attention import Plan, run_attention, workspace_bytes
 from ...api.cache import latent_views, write_kv_cache
 from ...core.formats import DS_MLA
 from ...core.spec import AttentionSpec, dtype_of, format_of
-from .. import check_vllm
+from ..compatibility import check_vllm
 from ..impl import CACHE_DTYPES
 from ..layers import Served, drafters_share, quire_layers
 from .prefill import prefer_quire, prompt_specs
@@ -68,12 +68,16 @@ class LatentImpl(Served, Common):
             sparse=self.is_sparse,
         )
 
-    def workspace_size(self, block_size: int, device: torch.device) -> int:
-        """For either mask. In a sparse layer each token is a request."""
+    @property
+    def max_requests(self) -> int:
+        """In a sparse layer each token is a request."""
         limits = self.config.scheduler_config
-        requests = limits.max_num_batched_tokens if self.is_sparse else limits.max_num_seqs
+        return limits.max_num_batched_tokens if self.is_sparse else limits.max_num_seqs
+
+    def workspace_size(self, block_size: int, device: torch.device) -> int:
+        """For either mask."""
         specs = (self.spec(block_size, causal) for causal in (True, False))
-        return max(workspace_bytes(spec, requests, device) for spec in specs)
+        return max(workspace_bytes(spec, self.max_requests, device) for spec in specs)
 
     def reserve_workspace(self) -> None:
         """Hold this layer's share of the workspaces, which are made after the cache is sized."""

@@ -1,4 +1,7 @@
-"""What Quire adds to a vLLM worker, on a GPU or a CPU: checks at start-up and after each step."""
+"""What Quire adds to a vLLM worker, on a GPU or a CPU: checks at start-up and after each step.
+
+vLLM's settings for a worker's class and its extension each hold one, and stay the user's.
+"""
 
 from importlib import import_module
 from pkgutil import resolve_name
@@ -7,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.distributed import get_pp_group
 
-from ..runtime.device import device_at
-from . import admission, coverage, logger, refusals
-from .counters import Counters
-from .faults import FaultWatch
-from .layers import quire_layers
-from .page_limits import follow_commits
+from ...runtime.device import device_at
+from .. import coverage, logger, refusals
+from ..counters import Counters
+from ..faults import FaultWatch
+from ..layers import quire_layers
+from . import extensible_cache, models
 
 # If vLLM dropped one of these, no import would fail: Quire's part would just never be called.
 OVERRIDDEN = (
@@ -36,9 +39,9 @@ else:
     Worker = object
 
 
-def extend(worker: Any) -> None:
+def apply(worker: Any) -> None:
     """Put QuireWorker's methods before those of a worker whose device is set up."""
-    import_module(".backend", __package__)  # vLLM would report an ImportError without its text.
+    import_module("..backend", __package__)  # vLLM would report an ImportError without its text.
     for name in OVERRIDDEN:
         resolve_name(name)
     base = type(worker)
@@ -55,7 +58,7 @@ class QuireWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         refusals.check_indexer_can_run(self.vllm_config)
-        admission.before_building(self.vllm_config)
+        models.before_building(self.vllm_config)
         super().load_model(*args, **kwargs)
         self.quire_counters.attach(self.vllm_config)
         coverage.require_a_layer(self.vllm_config)
@@ -67,7 +70,7 @@ class QuireWorker(Worker):
         super().initialize_from_config(*args, **kwargs)
         if self.cache_config.enable_extensible_kv_cache:
             layers = quire_layers(self.vllm_config).values()
-            follow_commits(self.model_runner.extensible_kv_cache, layers)
+            extensible_cache.apply(self.model_runner.extensible_kv_cache, layers)
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         coverage.announce(self.vllm_config, self.fault_watch.device)

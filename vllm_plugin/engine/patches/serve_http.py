@@ -1,6 +1,7 @@
 """What Quire adds to vLLM's HTTP server: its metrics, and an exit status.
 
-`vllm serve` exits with 0 when its engine dies, so nothing would restart it after a fault.
+`vllm serve` exits with 0 when its engine dies, so nothing would restart it after a fault. An
+endpoint plugin is loaded only if the user names it, and has no say in the status.
 """
 
 import sys
@@ -10,7 +11,7 @@ from importlib import import_module
 from typing import Any
 
 
-def extend_server() -> None:
+def apply() -> None:
     """Does nothing unless this process is an HTTP server."""
     if "vllm.entrypoints.launchers.launcher" in sys.modules:
         _wrap_serve_http()
@@ -18,14 +19,14 @@ def extend_server() -> None:
 
 @cache
 def _wrap_serve_http() -> None:
-    from . import metrics
+    from . import metrics_route
 
     entry: Any = import_module("vllm.entrypoints.launchers.api_server.entry")
-    serve, workers = entry.serve_http, metrics.join_registry()
+    serve, workers = entry.serve_http, metrics_route.join_registry()
 
     @wraps(serve)
     async def serve_http(app: Any, *args: Any, **kwargs: Any) -> Awaitable[None]:
-        metrics.refresh_when_scraped(app, workers)
+        metrics_route.refresh_when_scraped(app, workers)
         shutdown: Awaitable[None] = await serve(app, *args, **kwargs)
         # A signal drains the server, and stops the engine on purpose.
         died = app.state.engine_client.errored and not app.state.draining

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from vllm_plugin import engine
+from vllm_plugin.engine import selection
 
 from . import jobs
 
@@ -71,6 +72,12 @@ def unselected(folder):
         "vllm_plugin.core.formats",
         "vllm_plugin.engine",
         "vllm_plugin.engine.cache_dtype",
+        "vllm_plugin.engine.compatibility",
+        "vllm_plugin.engine.selection",
+        "vllm_plugin.engine.patches",
+        "vllm_plugin.engine.patches.engine_args",
+        "vllm_plugin.engine.patches.executor",
+        "vllm_plugin.engine.patches.init_device",
     }
     with pytest.raises(RuntimeError, match="set VLLM_ATTENTION_BACKEND=QUIRE before"):
         args.create_engine_config()
@@ -108,7 +115,7 @@ def check_platform(kind):
 
     platform = type(kind, (Platform,), {"_enum": PlatformEnum[kind]})()
     with mock.patch("vllm.platforms.current_platform", platform):
-        engine._check_platform()
+        selection.check_platform()
     return kind
 
 
@@ -126,43 +133,6 @@ def test_gpus_of_other_makers_get_the_fallback_even_with_kernels_built(monkeypat
     monkeypatch.setattr(device, "extension", object)
     found = device.device_at.__wrapped__(torch.device(place))
     assert found.module is None and cause in found.gap
-
-
-def chosen_on(kind, name, **needs):
-    from vllm.platforms.interface import Platform, PlatformEnum
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-    from vllm.v1.attention.selector import AttentionSelectorConfig
-
-    from vllm_plugin.engine.platforms import honour_the_choice
-
-    class Gpu(Platform):  # vLLM's own imports only on such a machine.
-        _enum = PlatformEnum[kind]
-
-        @classmethod
-        def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
-            return "its own"
-
-    engine.register()
-    honour_the_choice(platform := Gpu())
-    layer = AttentionSelectorConfig(128, torch.float32, "auto", 64, **needs)
-    backend = AttentionBackendEnum[name]
-    return platform.get_attn_backend_cls(backend, attn_selector_config=layer, num_heads=None)
-
-
-def test_xpu_gives_quire_the_layers_that_select_it(on_cpu):
-    assert on_cpu(chosen_on, "XPU", "QUIRE").endswith("QuireBackend")
-    assert on_cpu(chosen_on, "XPU", "TRITON_ATTN") == "its own"
-    with pytest.raises(ValueError, match="sparse"):
-        on_cpu(chosen_on, "XPU", "QUIRE", use_sparse=True)
-
-
-def test_a_gpu_gives_latent_layers_their_own_backends(on_cpu):
-    assert on_cpu(chosen_on, "CUDA", "QUIRE", use_mla=True).endswith("QuireDenseBackend")
-    sparse = on_cpu(chosen_on, "CUDA", "QUIRE", use_mla=True, use_sparse=True)
-    assert sparse.endswith("QuireSparseBackend")
-    assert on_cpu(chosen_on, "CUDA", "FLASHMLA", use_mla=True) == "its own"
-    with pytest.raises(ValueError, match="sliding window"):
-        on_cpu(chosen_on, "CUDA", "QUIRE", use_mla=True, has_sliding_window=True)
 
 
 def backend_for_prompts_on_a_gpu(folder, chosen):
@@ -209,75 +179,6 @@ def fp8_pages_where_vllm_uses_fnuz(folder, connector):
 def test_fp8_pages_stay_standard_and_private_where_vllm_uses_fnuz(on_cpu, saved):
     dtypes = on_cpu(fp8_pages_where_vllm_uses_fnuz, saved("llama")[0], "NixlConnector")
     assert dtypes == {torch.float8_e4m3fn}
-
-
-@pytest.mark.parametrize(
-    ("installed", "age"),
-    [("0.35.9", -1), ("0.4.0", -1), ("0.36.1rc1+cu130", 0), ("0.37.0", 1), ("1.0", 1)],
-)
-def test_versions_compare_as_numbers(monkeypatch, installed, age):
-    monkeypatch.setattr(engine, "version", lambda name: installed)
-    assert engine.vllm_age() == age
-
-
-def on_another_vllm(folder, installed, gone, variable="", flags=(), **arguments):
-    """Registers anew and makes a config. Returns the warnings."""
-    from vllm import EngineArgs
-
-    engine.register()
-    registry = "vllm.v1.attention.backends.registry"
-    with (
-        mock.patch.object(engine, "version", return_value=installed),
-        mock.patch.object(engine, "_failures", []),
-        mock.patch.object(engine, "_wrap_engine_args"),
-        mock.patch.object(engine.logger, "warning") as warning,
-        mock.patch.object(sys, "argv", ["vllm", *flags]),
-        mock.patch.dict(os.environ, {engine.VARIABLE: variable}),
-    ):
-        if gone:
-            with (
-                mock.patch.dict(sys.modules, {registry: SimpleNamespace(__name__=registry)}),
-                mock.patch.multiple(engine, _wrap_executor=mock.Mock(), _wrap_worker=mock.Mock()),
-            ):
-                engine.register.__wrapped__()
-        EngineArgs(str(folder), **arguments).create_engine_config()
-    return [call.args[0] % call.args[1:] for call in warning.call_args_list]
-
-
-@pytest.mark.parametrize(
-    ("installed", "message"),
-    [
-        ("0.35.0", "needs vLLM 0.36 or newer, and 0.35.0 is installed"),
-        ("0.37.0", "vLLM 0.37.0 lacks an interface .* 'AttentionBackendEnum'"),
-    ],
-)
-def test_an_unusable_vllm_is_refused_with_the_cause_only_when_selected(
-    on_cpu, saved, installed, message
-):
-    folder = saved("llama")[0]
-    assert on_cpu(on_another_vllm, folder, installed, True) == []
-    flag = dict(flags=["--attention-backend=QUIRE"])
-    for selection in (dict(variable="QUIRE"), flag, dict(attention_backend="QUIRE")):
-        with pytest.raises(RuntimeError, match=message):
-            on_cpu(on_another_vllm, folder, installed, True, **selection)
-
-
-def test_a_newer_vllm_is_tried_with_one_warning(on_cpu, saved):
-    (line,) = on_cpu(on_another_vllm, saved("llama")[0], "0.37.0", False, variable="QUIRE")
-    assert "untested with 0.37.0" in line
-
-
-def start_without_an_overridden_method(folder):
-    from vllm.v1.attention.backend import AttentionMetadataBuilder as Builder
-
-    with mock.patch.object(Builder, "update_draft_decode_metadata"):
-        del Builder.update_draft_decode_metadata
-        jobs.generate(folder)
-
-
-def test_a_method_that_vllm_no_longer_calls_is_named(on_cpu, saved):
-    with pytest.raises(RuntimeError, match=r"lacks an interface .*update_draft_decode_metadata"):
-        on_cpu(start_without_an_overridden_method, saved("llama")[0])
 
 
 def refusals(**needs):

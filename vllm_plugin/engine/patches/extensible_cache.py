@@ -1,7 +1,7 @@
 """Bound block ids and slots by the pages that the extensible cache has backed with memory.
 
 Graphs are captured over views of all the address space that it reserves. It commits blocks for
-each warm-up step, gives them back, and commits the final number after capture.
+each warm-up step, gives them back, and commits the final number after capture. It tells nobody.
 """
 
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-def follow_commits(cache: Any, layers: Iterable[Any]) -> None:
+def apply(cache: Any, layers: Iterable[Any]) -> None:
     """Give each layer a `page_limit` that every commit updates, so that a step does nothing.
 
     Call it while the layers view the whole reservation, and outside vLLM's memory pools, which
