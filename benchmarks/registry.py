@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     import transformers
     from vllm.model_executor.models.registry import ModelRegistry
 
-    import vllm_plugin.tools.model.dry_run  # noqa: F401  Once, and not in each process.
+    import vllm_plugin.engine.dry_run.start  # noqa: F401  Once, and not in each process.
 
     registered = sorted(ModelRegistry.get_supported_archs())
     names = args.only or sorted(set(registered) & set(dir(transformers)))

@@ -315,7 +315,7 @@ def test_a_page_past_the_limit_stops_the_engine(on_cpu, saved, style, budget, me
 
 
 def dry_run(folder, options):
-    from vllm_plugin.tools.model.dry_run import start
+    from vllm_plugin.engine.dry_run.start import start
 
     found = start([str(folder), *options.split()])
     shapes = {(x.num_heads, x.head_size, x.format.name, x.sparse, x.causal) for x in found.layers}

@@ -39,7 +39,7 @@ def test_each_pipeline_stage_serves_its_layers(on_cpu, saved):
 
 
 def refusal(folder, options):
-    from vllm_plugin.tools.model.dry_run import start
+    from vllm_plugin.engine.dry_run.start import start
 
     return start([str(folder), *options.split()]).refusal
 

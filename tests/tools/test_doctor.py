@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_plugin import engine
 from vllm_plugin.catalog.selection import Kernel
 from vllm_plugin.catalog.variants import LatentVariant
+from vllm_plugin.engine import compatibility
 from vllm_plugin.tools import main
 from vllm_plugin.tools.doctor import checks, self_test
 
@@ -52,7 +52,7 @@ def test_bad_environment(name, text, check, remedy, doctor, monkeypatch):
 
 def test_an_older_vllm_is_a_problem_and_a_newer_one_a_note(doctor, monkeypatch):
     def install(number):
-        for module in (engine, metadata):
+        for module in (compatibility, metadata):
             monkeypatch.setattr(module, "version", lambda _: number)
 
     install("0.35.1")

@@ -78,7 +78,10 @@ def patched_for(folder):
 
     from vllm_plugin.engine.patches.models import unlimited_ocr
 
-    with mock.patch.object(unlimited_ocr, "apply") as apply, mock.patch.object(registry, "_run_in_subprocess", lambda job: job()):
+    with (
+        mock.patch.object(unlimited_ocr, "apply") as apply,
+        mock.patch.object(registry, "_run_in_subprocess", lambda job: job()),
+    ):
         EngineArgs(str(folder)).create_engine_config()
     return apply.called
 

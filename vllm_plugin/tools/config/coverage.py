@@ -8,8 +8,8 @@ import torch
 from ...catalog.config_file import V
 from ...catalog.selection import Kernel, needed_decode, needed_latent, needed_prefill, select
 from ...core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
+from ...engine.dry_run.report import MaskSpec
 from ...runtime import device
-from ..model.report import MaskSpec
 
 
 def _fewest(needs: Iterable[V]) -> list[V]:

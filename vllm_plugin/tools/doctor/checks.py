@@ -17,7 +17,8 @@ from ...catalog.selection import Kernel
 from ...catalog.variants import LatentVariant
 from ...core import settings
 from ...core.spec import dtype_entry
-from ...engine import NAME, REMEDY, VARIABLE, VLLM_SERIES, vllm_age
+from ...engine import NAME, VARIABLE
+from ...engine.compatibility import REMEDY, VLLM_SERIES, vllm_age
 from ...runtime.device import compiled_kernels, device_at, extension
 from ..rebuild import rebuild_command
 from . import self_test

@@ -1,4 +1,4 @@
-"""The engine's start, up to where it would read weights. It patches vLLM: see `_child`."""
+"""The engine's start, up to where it would read weights. It needs a process of its own."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -28,11 +28,12 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from ...engine import admission, coverage, refusals, selected
-from ...engine.cpu.platform import QuireCpuPlatform
-from ...engine.layers import quire_layers
-from ...engine.metadata import QuireMetadataBuilder
-from ...engine.platforms import honour_the_choice
+from .. import coverage, refusals
+from ..cpu.platform import QuireCpuPlatform
+from ..layers import quire_layers
+from ..metadata import QuireMetadataBuilder
+from ..patches import backend_choice, models
+from ..selection import selected
 from . import mocks
 from .report import MaskSpec, Report
 
@@ -65,7 +66,7 @@ def _configure(arguments: Sequence[str]) -> VllmConfig:
 def _build(config: VllmConfig) -> None:
     """The model and its drafter, whose layers enter themselves in the config."""
     init_workspace_manager(_CPU)
-    admission.before_building(config)
+    models.before_building(config)
     model = get_model(vllm_config=config)
     speculation = config.speculative_config
     if speculation and (name := speculation.speculator_config.speculator_class):
@@ -101,8 +102,8 @@ def _layers(config: VllmConfig) -> Report:
         builder = backend.get_builder_cls() if own else QuireMetadataBuilder
         builder(spec, [name], config, _CPU)  # It settles the layer's specs.
     specs = dict.fromkeys(spec for layer in ours.values() for spec in layer.impl.specs)
-    envelopes = (spec for layer in ours.values() for spec in layer.impl.envelopes)
-    specs |= dict.fromkeys(MaskSpec(**asdict(spec)) for spec in envelopes)
+    masks = (spec for layer in ours.values() for spec in layer.impl.mask_specs)
+    specs |= dict.fromkeys(MaskSpec(**asdict(spec)) for spec in masks)
     return Report(list(specs), len(ours), len(coverage.attention_layers(config)))
 
 
@@ -127,7 +128,7 @@ def _try_start(config: VllmConfig) -> Report:
 def start(arguments: Sequence[str]) -> Report:
     """`arguments` are those of `vllm serve`, the model first."""
     assumes = _NO_GPU if isinstance(current_platform, QuireCpuPlatform) else ""
-    honour_the_choice(current_platform)
+    backend_choice.apply(current_platform)
     try:
         with mocks.assumed_gpu() if assumes else nullcontext():
             return replace(_try_start(_configure(arguments)), assumes=assumes)

@@ -22,8 +22,9 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from ...engine import NAME
-from ...engine.cpu.platform import QuireCpuPlatform
+from .. import NAME
+from ..cpu.platform import QuireCpuPlatform
+from ..patches import cpu_ops
 
 _LARGEST_REAL = 1 << 17  # Elements. vLLM probes a model's head with three hidden states.
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -124,9 +125,7 @@ class _AssumedGpu(QuireCpuPlatform):
 
 @contextmanager
 def assumed_gpu() -> Iterator[None]:
-    from ...engine.cpu.worker import supply_ops  # Only a CPU platform can import it.
-
-    supply_ops()
+    cpu_ops.apply()
     current_platform.__class__ = _AssumedGpu
     try:
         with (

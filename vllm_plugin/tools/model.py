@@ -10,10 +10,11 @@ from importlib.util import find_spec
 from multiprocessing import get_context
 from typing import TYPE_CHECKING
 
-from ... import engine
+from .. import engine
+from ..engine import compatibility
 
 if TYPE_CHECKING:
-    from .report import Report
+    from ..engine.dry_run.report import Report
 
 _OPTIONS = ("block_size", "dtype", "kv_cache_dtype", "tensor_parallel_size")
 
@@ -45,9 +46,9 @@ def enter() -> None:
 
 def start_dry(arguments: Sequence[str]) -> "Report":
     try:
-        engine.check_vllm()
-        with engine.naming_what_is_gone():
-            from .dry_run import start
+        compatibility.check_vllm()
+        with compatibility.naming_what_is_gone():
+            from ..engine.dry_run.start import start
     except RuntimeError as error:
         raise ValueError(str(error)) from error
     return start(arguments)
@@ -60,7 +61,9 @@ def _child() -> ProcessPoolExecutor:
 
 def ask_vllm(args: argparse.Namespace) -> "Report":
     if find_spec("vllm") is None:
-        raise ValueError(f"a model's layers come from vLLM, which is missing: run {engine.REMEDY}")
+        raise ValueError(
+            f"a model's layers come from vLLM, which is missing: run {compatibility.REMEDY}"
+        )
     with _child() as child:
         try:
             return child.submit(start_dry, [args.model, *serve_options(args)]).result()
