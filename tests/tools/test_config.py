@@ -121,6 +121,13 @@ def lines(text):
             "16,128,64,T,F,F",
             "fp16:fp8_e4m3",
         ),
+        (
+            LLAMA,
+            "--enable-sleep-mode --enable-cumem-allocator",
+            "128,T,T,F,F,F,F",
+            "16,128,64,T,F,F",
+            "bf16",
+        ),
         (LLAMA, "--dtype half -pp 2 --port 9", "128,T,T,F,F,F,F", "16,128,64,T,F,F", "fp16"),
         (
             LLAMA | {"quantization_config": FP8_WEIGHTS},

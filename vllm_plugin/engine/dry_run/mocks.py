@@ -105,6 +105,12 @@ class _AssumedGpu(QuireCpuPlatform):
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return False
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
+    def is_cumem_allocator_available(self) -> bool:
+        return True
+
     @classmethod
     def get_device_capability(cls, device_id: int = 0) -> DeviceCapability:
         return DeviceCapability(_H100.major, _H100.minor)
