@@ -121,6 +121,30 @@ def test_scheduler_metadata_saves_the_plan_launch(kernel_tier, sm_margin):
     assert launches[0] > launches[1] == launches[2]
 
 
+def test_scheduler_metadata_of_another_stream_is_not_used(gpu_tier):
+    layer, module = Layer(CASE, gpu_tier.place), gpu_tier.device.module
+    metadata, launches = metadata_for(layer), []
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        gpu_tier.synchronize()
+        before = module.launch_count()
+        with gpu_tier.serving(), torch.cuda.stream(stream):
+            out = flash_attn_varlen_func(**layer.flash_arguments(), scheduler_metadata=metadata)
+        launches.append(module.launch_count() - before)
+        layer.assert_right(out)
+    assert launches[0] < launches[1]
+
+
+def test_backward_raises_and_forward_does_not(tier):
+    layer = Layer(CASE, tier.place)
+    arguments = layer.flash_arguments()
+    q = arguments["q"] = arguments["q"].clone().requires_grad_()
+    with tier.serving():
+        out = flash_attn_varlen_func(**arguments | {"out": None})
+    layer.assert_right(out.detach())
+    with pytest.raises(NotImplementedError, match="no backward pass"):
+        (out.sum() + q.sum()).backward()
+
+
 def test_scheduler_metadata_that_does_not_fit_is_not_used(tier):
     layer = Layer(CASE, tier.place)
     for metadata in (

@@ -104,7 +104,7 @@ def test_nothing_to_attend_to_gives_zeros(tier, batch, queries, keys):
 class Cache:
     """Three requests, with NaN wherever no key is stored."""
 
-    def __init__(self, tier, kind):
+    def __init__(self, tier, kind, size=64):
         paged, self.room = kind == "paged", 50 if "odd" in kind else 48
         self.lengths, self.starts, self.rows = [17, 40, 5], [0, 0, 0], [0, 1, 2]
         self.arguments = {"cache_seqlens": ints(tier, self.lengths)}
@@ -117,14 +117,14 @@ class Cache:
         self.table = torch.randperm(12).view(4, 3) if paged else torch.arange(4)[:, None]
         if paged:
             self.arguments["block_table"] = ints(tier, self.table[:3].tolist())
-        self.plain = torch.full((2, 4, self.room, 2, 64), math.nan).to(tier.place, torch.bfloat16)
+        self.plain = torch.full((2, 4, self.room, 2, size), math.nan).to(tier.place, torch.bfloat16)
         for row, start, end in zip(self.rows, self.starts, self.lengths, strict=True):
-            self.plain[:, row, start:end] = randn(tier, 2, end - start, 2, 64)
+            self.plain[:, row, start:end] = randn(tier, 2, end - start, 2, size)
         layout = LAYOUTS["head-major" if "head-major" in kind else "plain"]
         self.k, self.v = map(layout, self.stored())
 
     def stored(self):
-        pages = self.plain.reshape(2, self.table.numel(), -1, 2, 64)
+        pages = self.plain.reshape(2, self.table.numel(), -1, *self.plain.shape[3:])
         return pages[:, self.table.flatten().argsort()]
 
     def append(self, k, v, requests=range(3)):
@@ -142,8 +142,8 @@ class Cache:
         oracle.assert_same_bits(torch.stack([self.k, self.v]), self.stored())
 
 
-def step(tier, tokens):
-    return [randn(tier, 3, tokens, heads, 64) for heads in (4, 2, 2)]
+def step(tier, tokens, size=64):
+    return [randn(tier, 3, tokens, heads, size) for heads in (4, 2, 2)]
 
 
 KINDS = ["paged", "rows", "indexed head-major", "odd", "odd indexed", "leftpad head-major"]
@@ -165,6 +165,16 @@ def test_new_keys_are_stored_and_attended_to(tier, kind, tokens, options):
     cache.append(k, v)
     cache.assert_stored()
     check(out, lse, q, *cache.live(), **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_head_size_that_is_no_multiple_of_8_is_served_over_every_cache(tier, kind):
+    cache, (q, k, v) = Cache(tier, kind, 59), step(tier, 2, 59)
+    with tier.serving():
+        out = flash_attn_with_kvcache(q, cache.k, cache.v, k, v, **cache.arguments, causal=True)
+    cache.append(k, v)
+    cache.assert_stored()
+    check(out, None, q, *cache.live(), causal=True)
 
 
 @pytest.mark.parametrize("room", [32, 35])

@@ -211,20 +211,15 @@ def test_any_mask_is_served_exactly_or_refused(torch_tier, monkeypatch):
 def test_what_cannot_be_honoured_is_named(torch_tier):
     model, (_, batch) = load(torch_tier, "llama"), packed(torch_tier)
     ids, causal = batch["input_ids"], torch.ones(1, 1, 40, 40).tril().bool()
-    offsets = torch.tensor([0, 30, 40])
     for message, arguments in {
         "output_attentions": {"output_attentions": True},
         "position_bias": {"position_bias": torch.zeros(40, 40)},
-        "position_ids marks packed": {"position_ids": batch["position_ids"], "use_cache": True},
-        "cu_seq_lens_q marks packed": {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
         "cannot add a bias": {"attention_mask": causal.float()},
         "differs by head": {"attention_mask": torch.cat([causal, ~causal] * 2, dim=1)},
         "honour this attention_mask": {"attention_mask": causal | (torch.arange(40) < 9)},
     }.items():
         with pytest.raises(NotImplementedError, match=message):
             model(ids, **arguments)
-    with pytest.raises(NotImplementedError, match="position_ids marks packed"):
-        model(**batch, attention_mask=(torch.arange(40) < 37)[None], use_cache=False)
     with pytest.raises(NotImplementedError, match="window, which may not span padding"):
         load(torch_tier, "mistral-window")(ids, attention_mask=(torch.arange(40) != 5)[None])
     with pytest.raises(NotImplementedError, match="dropout"):

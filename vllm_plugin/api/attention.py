@@ -153,6 +153,9 @@ def run_attention(
     device.raise_fault()
     checks.check_rank("q", q, "tokens", "heads", "head size")
     tokens, quantised_q = q.shape[0], q.dtype in FP8_DTYPES
+    checks.check_tokens("q", tokens)
+    if out is None or quantised_q:  # What is allocated is then no larger than the spec allows.
+        checks.check_shape("q", q, (tokens, spec.num_heads, spec.head_size), q.dtype, q.device)
     if quantised_q:
         q = q.to(spec.dtype)  # Exact.
         q_v = q_v.to(spec.dtype) if isinstance(q_v, Tensor) and q_v.dtype in FP8_DTYPES else q_v

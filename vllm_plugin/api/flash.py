@@ -10,6 +10,7 @@ from ..core.call import Batch
 from ..core.spec import (
     FP8_DTYPES,
     MAX_LENGTH,
+    MAX_REQUESTS,
     QUERY_DTYPES,
     AttentionSpec,
     check_head_size,
@@ -17,6 +18,7 @@ from ..core.spec import (
     format_of,
 )
 from . import varlen
+from .gradients import refusing_gradients
 
 
 def _refuse(**unsupported: bool) -> None:
@@ -62,7 +64,7 @@ def get_scheduler_metadata(
     )
     if torch.compiler.is_compiling():
         return cache_seqlens.new_empty(0)
-    batch_size = scalars.count("batch_size", batch_size)
+    batch_size = scalars.count("batch_size", batch_size, MAX_REQUESTS)
     max_seqlen_q = scalars.count("max_seqlen_q", max_seqlen_q, MAX_LENGTH)
     scalars.count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
     num_splits = scalars.count("num_splits", num_splits)
@@ -170,6 +172,7 @@ def flash_attn_varlen_func(
     if fa_version not in (2, 3, 4):
         raise ValueError(f"fa_version is {fa_version}; it must be 2, 3 or 4")
     checks.check_rank("q", q, "tokens", "heads", "head size")
+    checks.check_tokens("q", q.shape[0])
     dtype, window = q.dtype, scalars.window("window_size", window_size)
     if dtype in FP8_DTYPES:
         unquantised = [t.dtype for t in (out, k) if t is not None and t.dtype.itemsize > 1]
@@ -195,6 +198,8 @@ def flash_attn_varlen_func(
         )
         return (out, traced_lse) if return_softmax_lse else out
 
+    # As in torch's own functions, an `out` takes no part in autograd.
+    tracked = (q, k, v, q_v, s_aux, alibi_slopes) if out is None else ()
     batch = Batch(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
@@ -226,4 +231,5 @@ def flash_attn_varlen_func(
         v_descale=v_descale,
         validate=validate,
     )
-    return out if lse is None else (out, lse)
+    out = refusing_gradients(out, *tracked)
+    return out if lse is None else (out, refusing_gradients(lse, *tracked))

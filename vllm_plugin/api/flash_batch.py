@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import rectangular
+from .gradients import refusing_gradients
 
 
 def flash_attn_func(
@@ -42,7 +43,7 @@ def flash_attn_func(
             alibi_slopes=alibi_slopes,
             return_softmax_lse=return_attn_probs,
         )
-    out = rectangular.refusing_gradients(out, q, k, v, alibi_slopes)
+    out = refusing_gradients(out, q, k, v, alibi_slopes)
     if lse is None:
         return out
-    return out, rectangular.refusing_gradients(lse, q, k, alibi_slopes), q.new_empty(0)
+    return out, refusing_gradients(lse, q, k, alibi_slopes), q.new_empty(0)

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from ..catalog.variants import PAGE_SIZES
 from ..core import checks, scalars
+from ..core.spec import MAX_REQUESTS
 from ..runtime import validation
 from ..runtime.device import device_at
 from . import rectangular, rotary
 from .cache import write_kv_cache
+from .gradients import refusing_gradients
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class _Requests:
 
     def positions(self, tokens: int) -> Tensor:
         return self.lengths[:, None] + torch.arange(tokens, device=self.lengths.device)
+
+    def new_slots(self, block_size: int) -> tuple[Tensor, Tensor]:
+        """The page of each added token, and its place there."""
+        positions = self.positions(self.added).clamp(0, self.room - 1)
+        return self.table.gather(1, positions // block_size).long(), positions % block_size
 
 
 def flash_attn_with_kvcache(
@@ -81,6 +88,8 @@ def flash_attn_with_kvcache(
     paged = block_table is not None or (
         length > 0 and length % min(PAGE_SIZES) == 0 and cache_leftpad is None
     )
+    if not paged:
+        rectangular.check_unpaged(q.shape[0], length)
     with torch.no_grad():
         if k is not None and rotary_cos is not None and rotary_sin is not None:
             rotary.check_tables(rotary_cos, rotary_sin, requests.room, q)
@@ -89,7 +98,8 @@ def flash_attn_with_kvcache(
             q = rotary.rotate(q, *tables, at, rotary_interleaved)
             k = rotary.rotate(k, *tables, requests.positions(added), rotary_interleaved)
         if k is not None and v is not None and k.numel():
-            (_write_pages if paged else _write_rows)(requests, k, v, k_cache, v_cache)
+            by_kernel = paged and not rectangular.needs_padding(k, v)
+            (_write_pages if by_kernel else _write_by_index)(requests, k, v, k_cache, v_cache)
         arguments = dict(
             softmax_scale=softmax_scale,
             # A lone query sees the same keys either way, and every build has causal decoding.
@@ -105,8 +115,8 @@ def flash_attn_with_kvcache(
         else:
             shuffled = cache_batch_idx is not None
             out, lse = _attend_to_rows(requests, q, k_cache, v_cache, shuffled, arguments)
-    out = rectangular.refusing_gradients(out, *inputs)
-    return out if lse is None else (out, rectangular.refusing_gradients(lse, *inputs))
+    out = refusing_gradients(out, *inputs)
+    return out if lse is None else (out, refusing_gradients(lse, *inputs))
 
 
 def _check_needs(name: str, given: object, **needed: object) -> None:
@@ -118,6 +128,7 @@ def _check_needs(name: str, given: object, **needed: object) -> None:
 def _check_new(q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor) -> int:
     """Returns how many keys each request adds."""
     checks.check_rank("k", k, *rectangular.AXES)
+    checks.check_tokens("k", k.shape[0] * k.shape[1])
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
         shape = (q.shape[0], k.shape[1], *cache.shape[2:])
         checks.check_shape(name, new, shape, q.dtype, q.device)
@@ -133,7 +144,7 @@ def _locate(
     starts: Tensor | None,
     table: Tensor | None,
 ) -> _Requests:
-    size, place = q.shape[0], q.device
+    size, place = scalars.count("q's batch", q.shape[0], MAX_REQUESTS), q.device
     for name, tensor in (("cache_batch_idx", rows), ("cache_leftpad", starts)):
         if tensor is not None:
             if table is not None:
@@ -150,6 +161,7 @@ def _locate(
         table = rows[:, None]
 
     room = table.shape[1] * cache.shape[1]
+    checks.check_tokens("a request's room in k_cache", room)
     if added > room:
         raise ValueError(f"k has {added} tokens, and the cache has room for {room} of a request")
     if isinstance(lengths, Tensor) and lengths.dim():
@@ -174,21 +186,21 @@ def _write_pages(
     requests: _Requests, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor
 ) -> None:
     block_size = k_cache.shape[1]
-    positions = requests.positions(requests.added).clamp(0, requests.room - 1)
-    pages = requests.table.gather(1, positions // block_size).long()
-    slots = torch.where(requests.fit()[:, None], pages * block_size + positions % block_size, -1)
+    pages, offsets = requests.new_slots(block_size)
+    slots = torch.where(requests.fit()[:, None], pages * block_size + offsets, -1)
     k, v = (rectangular.dense(x).flatten(0, 1) for x in (k, v))
     write_kv_cache(k, v, k_cache, v_cache, slots.flatten())
 
 
-def _write_rows(
+def _write_by_index(
     requests: _Requests, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor
 ) -> None:
     """Indexing cannot skip a faulty request without a wait, so it repeats a sound one's write."""
-    rows = requests.table.clamp(0, k_cache.shape[0] - 1)
-    sound = requests.fit() & (rows == requests.table)[:, 0]
+    pages, offsets = requests.new_slots(k_cache.shape[1])
+    inside = pages.clamp(0, k_cache.shape[0] - 1)
+    sound = requests.fit() & (inside == pages).all(1)
     source = torch.where(sound, torch.arange(k.shape[0], device=k.device), sound.int().argmax())
-    where = rows[source], requests.positions(requests.added)[source].clamp(0, requests.room - 1)
+    where = inside[source], offsets[source]
     for new, cache in ((k, k_cache), (v, v_cache)):
         cache[where] = torch.where(sound.any(), new[source], cache[where])
 

@@ -13,6 +13,8 @@ from torch.nn.functional import pad
 
 _ENTRIES_AT_ONCE = 1 << 26
 
+Visible = Callable[[int, int], Tensor]  # The boolean mask of `count` queries from `start` on.
+
 
 @dataclass(frozen=True)
 class Sight:
@@ -36,8 +38,8 @@ class Layout:
     window: tuple[int, int]  # Causal is a right side of 0.
 
 
-def look(shape: tuple[int, int, int], visible: Callable[[int, int], Tensor]) -> Sight:
-    """`visible(start, count)` is the boolean mask of those queries. This waits for its device."""
+def look(shape: tuple[int, int, int], visible: Visible) -> Sight:
+    """This waits for the mask's device."""
     batch, queries, keys = shape
     step = max(1, _ENTRIES_AT_ONCE // (batch * keys))
     parts, seen = [], None
@@ -52,10 +54,10 @@ def look(shape: tuple[int, int, int], visible: Callable[[int, int], Tensor]) -> 
     return Sight(origins + first, origins + keys - 1 - from_end, count, seen.cpu())
 
 
-def lay_out(sight: Sight, real: Tensor | None = None) -> Layout:
+def lay_out(sight: Sight, real: Tensor) -> Layout:
     """Queries that see nothing are left out. So, if need be, are those that are not `real`."""
     layout = _fit(sight, sight.count > 0)
-    if layout is None and real is not None:
+    if layout is None:
         layout = _fit(sight, (sight.count > 0) & real)
     if layout is None:
         raise NotImplementedError(

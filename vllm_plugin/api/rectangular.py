@@ -1,13 +1,13 @@
 """Tensors of (batch, tokens, heads, head size), as `flash_attn_varlen_func` takes them."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..core import checks
-from ..core.spec import MAX_LENGTH, QUERY_DTYPES, format_of
+from ..core import checks, scalars
+from ..core.spec import MAX_HEAD_SIZE, MAX_LENGTH, QUERY_DTYPES, format_of
 from .flash import flash_attn_varlen_func
 
 AXES = ("batch", "tokens", "heads", "head size")
@@ -17,10 +17,25 @@ def check_inputs(q: Tensor, names: tuple[str, str], k: Tensor, v: Tensor) -> Non
     """All but the number of rows in `k`, which a cache may choose."""
     for name, tensor in zip(("q", *names), (q, k, v), strict=True):
         checks.check_rank(name, tensor, *AXES)
+    checks.check_tokens("q", q.shape[0] * q.shape[1])
+    for name, tensor in (("q", q), (names[1], v)):
+        scalars.count(f"{name}'s head size", tensor.shape[3], MAX_HEAD_SIZE)
     if q.dtype not in QUERY_DTYPES:
         raise ValueError(f"q is {q.dtype}; allowed are {QUERY_DTYPES}")
     checks.check_shape(names[0], k, (*k.shape[:3], q.shape[3]), q.dtype, q.device)
     checks.check_shape(names[1], v, (*k.shape[:3], v.shape[3]), q.dtype, q.device)
+
+
+def check_unpaged(rows: int, length: int) -> None:
+    if rows * length > MAX_LENGTH:
+        raise ValueError(
+            f"k has {rows} rows of {length} keys; without pages {MAX_LENGTH} are allowed in all"
+        )
+
+
+def needs_padding(k: Tensor, v: Tensor) -> bool:
+    step = format_of(k.dtype).head_step
+    return bool(k.shape[-1] % step or v.shape[-1] % step)
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -38,10 +53,7 @@ def in_line(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
     tokens in memory. What then lies between two rows is not to be read.
     """
     rows, length = k.shape[:2]
-    if rows * length > MAX_LENGTH:
-        raise ValueError(
-            f"k has {rows} rows of {length} keys; without pages {MAX_LENGTH} are allowed in all"
-        )
+    check_unpaged(rows, length)
     k, v = dense(k), dense(v)
     if rows > 1 and length > 1 and not torch.compiler.is_compiling():
         step = k.stride(0) // max(k.stride(1), 1)
@@ -66,9 +78,9 @@ def with_gaps(cu_seqlens_q: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tenso
 def attend(
     q: Tensor, k: Tensor, v: Tensor, *, softmax_scale: float | None, **arguments: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """`flash_attn_varlen_func`, for any head size unless the keys are paged."""
+    """`flash_attn_varlen_func`, for any head size: an odd one is padded in a copy."""
     size, size_v, step = q.shape[-1], v.shape[-1], format_of(q.dtype).head_step
-    if (size % step or size_v % step) and "block_table" not in arguments:
+    if needs_padding(k, v):
         q, k, v = (pad(x, (0, -x.shape[-1] % step)) for x in (q, k, v))
         softmax_scale = size**-0.5 if softmax_scale is None else softmax_scale
     result = flash_attn_varlen_func(dense(q), k, v, softmax_scale=softmax_scale, **arguments)
@@ -121,23 +133,3 @@ def in_rows(q: Tensor, out: Tensor, lse: Tensor | None) -> tuple[Tensor, Tensor 
     if lse is not None:
         lse = lse.view(lse.shape[0], *rows).transpose(0, 1).contiguous()
     return out.view(*rows, *out.shape[1:]), lse
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
-        return result.clone()  # Autograd forbids changing a returned input in place.
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            "Quire has no backward pass, so gradients cannot flow through its attention"
-        )
-
-
-def refusing_gradients(result: Tensor, *inputs: Tensor | None) -> Tensor:
-    """Inference works without `no_grad`, and training fails rather than lose a gradient."""
-    tracked = [x for x in inputs if x is not None and x.requires_grad]
-    if tracked and torch.is_grad_enabled():
-        result = _NoBackward.apply(result, *tracked)
-    return result

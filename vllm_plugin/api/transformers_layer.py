@@ -1,12 +1,16 @@
 """`attn_implementation="quire"` in transformers."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core import checks
 from . import rectangular
+from .gradients import refusing_gradients
 from .transformers_mask import Mask, make_mask, read_mask
+from .transformers_packing import Rows, layer_call, number_documents, refuse
 
 # Models pass a layer every argument of their own `forward`. These do not bear on attention, or
 # only say again what the tensors do. Any other may, so it is refused.
@@ -50,7 +54,7 @@ def attention(
     """Takes (batch, heads, tokens, head size), and returns tokens before heads.
 
     A mask alone says what is visible, as in transformers' eager attention. `is_causal` and
-    `sliding_window` say it for a layer that has none.
+    `sliding_window` say it for a layer that has none. Packed documents are kept apart besides.
     """
     offsets = {"cu_seq_lens_q": cu_seq_lens_q, "cu_seq_lens_k": cu_seq_lens_k}
     if dropout:
@@ -60,6 +64,7 @@ def attention(
             raise NotImplementedError(f'attn_implementation="quire" does not support {name}')
 
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    checks.check_tokens("q", max(q.shape[0], k.shape[0]) * q.shape[1])
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     rectangular.check_inputs(q, ("key", "value"), k, v)
@@ -67,16 +72,19 @@ def attention(
         batch = max(q.shape[0], k.shape[0])  # Learned queries come once for the whole batch.
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     arguments: dict[str, Any] = dict(softmax_scale=scaling, softcap=softcap or 0.0, s_aux=s_aux)
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    marks = {"position_ids": position_ids, "seq_idx": others.get("seq_idx"), **offsets}
+    call = partial(layer_call, marks, causal, attention_mask)
     with torch.no_grad():
         if attention_mask is None:
-            causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+            rows = Rows.of(None, *q.shape[:2], 0, 0)
+            if number_documents(call(), rows, k.shape[1]) is not None:
+                refuse("the model makes no mask")
             side = -1 if sliding_window is None else sliding_window - 1
             arguments |= dict(causal=causal, window_size=(side, side))
             out, _ = rectangular.attend_rows(q, k, v, **arguments)
         else:
             if not isinstance(attention_mask, Mask):
-                # The caller's own mask says what is packed, whatever the positions are.
-                attention_mask, position_ids = read_mask(attention_mask, q, k), None
-            attention_mask.check_packing(position_ids, **offsets)
-            out = attention_mask.attend(q, k, v, **arguments)
-    return rectangular.refusing_gradients(out, query, key, value, s_aux), None
+                attention_mask = read_mask(attention_mask, q, k, call())
+            out = attention_mask.attend(q, k, v, call, **arguments)
+    return refusing_gradients(out, query, key, value, s_aux), None

@@ -1,13 +1,15 @@
 """The mask that transformers makes for Quire once in a forward pass, and hands to each layer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from . import masks, rectangular
+from .transformers_call import ModelCall
+from .transformers_packing import Rows, number_documents, refuse
 
 _HIDDEN = -1e4  # The mildest number that additive masks hide a key with.
 _NOT_A_TENSOR = (
@@ -31,12 +33,12 @@ class Mask:
 
     ndim = 4  # With a static cache it is passed in again, as a mask that is already made.
 
-    def __init__(self, sight: masks.Sight, real: Tensor | None = None) -> None:
-        self._sight, self._real = sight, real
-        self._shape = (*sight.count.shape, sight.seen.shape[1])
+    def __init__(self, shape: tuple[int, int, int], visible: masks.Visible, rows: Rows) -> None:
+        self._shape, self._visible, self._rows = shape, visible, rows
+        self._layout: masks.Layout | None = None
+        self._blind: Tensor | None = None  # Padding that must come out as in eager attention.
         self._indices: dict[tuple[torch.device, int], _Indices] = {}
         self._holes: dict[torch.device, tuple[Tensor, ...]] = {}
-        self._packing_checked = False
 
     @classmethod
     def __torch_function__(cls, *arguments: object, **keywords: object) -> NoReturn:
@@ -48,40 +50,51 @@ class Mask:
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{_NOT_A_TENSOR} (it asked for .{name})")
 
-    @cached_property
-    def _layout(self) -> masks.Layout:
-        """Made on first use: a model may make a mask for a kind of layer that it has none of."""
-        return masks.lay_out(self._sight, self._real)
+    def _lay_out(self, call: ModelCall) -> masks.Layout:
+        """On first use: a model may make a mask for a kind of layer that it has none of."""
+        (_, queries, keys), rows = self._shape, self._rows
+        documents = number_documents(call, rows, keys)
 
-    def check_packing(self, position_ids: Tensor | None, **offsets: Tensor | None) -> None:
-        """Transformers leaves packing out of a mask if there is a cache or a padding mask."""
-        if self._packing_checked:
-            return
-        layout, (batch, queries, _) = self._layout, self._shape
-        bounds = {name: x.cpu() for name, x in offsets.items() if x is not None}
-        ordered = layout.window[1] >= 0  # Padding on the right can make a causal side above 0.
-        if ordered and queries > 1 and position_ids is not None and position_ids.dim() == 2:
-            restarts = (position_ids.cpu() == 0).expand(batch, -1)
-            if self._real is not None:
-                restarts = restarts & self._real
-            bounds["position_ids"] = restarts.flatten()[layout.queries].nonzero()[:, 0]
-        for name, given in bounds.items():
-            if not torch.isin(given, layout.cu_seqlens_q).all():
-                raise NotImplementedError(
-                    f"{name} marks packed sequences that the model's mask does not keep apart; "
-                    "pass position_ids and use_cache=False, and no attention_mask"
-                )
-        self._packing_checked = True
+        def apart(start: int, count: int) -> Tensor:
+            assert documents is not None
+            shown = self._visible(start, count)
+            numbers = documents.to(shown.device)
+            return shown & (
+                numbers.narrow(1, rows.own_key + start, count)[..., None] == numbers[:, None]
+            )
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **arguments: Any) -> Tensor:
-        """Tensors are (batch, tokens, heads, head size). A query that is left out gives 0."""
+        sight = masks.look(self._shape, self._visible if documents is None else apart)
+        chunked = documents is not None and keys > (call.setting("attention_chunk_size") or keys)
+        if chunked and not sight.count.equal(masks.look(self._shape, self._visible).count):
+            refuse("the model counts its chunks from the row's start")
+        if queries > 1 and not sight.count.all() and call.mixes_outside_attention():
+            self._blind = sight.count == 0
+        return masks.lay_out(sight, rows.real)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, call: Callable[[], ModelCall], **arguments: Any
+    ) -> Tensor:
+        """Tensors are (batch, tokens, heads, head size)."""
         shape = (*q.shape[:2], k.shape[1])
         if shape != self._shape:
             raise ValueError(
                 f"attention_mask is for (batch, queries, keys) = {self._shape}, "
                 f"and this layer has {shape}"
             )
-        layout, place = self._layout, q.device
+        self._layout = self._layout or self._lay_out(call())
+        out = self._attend(self._layout, q, k, v, arguments)
+        if self._blind is None or arguments["s_aux"] is not None:
+            return out
+        # In eager attention a query that sees no key weighs all alike, and RecurrentGemma's
+        # convolution carries that from the padding into the text.
+        mean = v.mean(1, keepdim=True).repeat_interleave(q.shape[2] // v.shape[2], 2)
+        return torch.where(self._blind.to(q.device)[..., None, None], mean, out)
+
+    def _attend(
+        self, layout: masks.Layout, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]
+    ) -> Tensor:
+        """A query that is left out gives 0."""
+        shape, place = self._shape, q.device
         if not len(layout.queries):
             return q.new_zeros((*q.shape[:3], v.shape[3]))
         if layout.keys is None:
@@ -91,7 +104,7 @@ class Mask:
                 self._holes[place] = _rows_and_tokens(layout.keys, shape[2], place)
             k, v, step = k[self._holes[place]], v[self._holes[place]], shape[2]
         if (place, step) not in self._indices:
-            self._indices[place, step] = self._send(place, step)
+            self._indices[place, step] = self._send(layout, place, step)
         indices = self._indices[place, step]
         out, _ = rectangular.attend(
             q.flatten(0, 1) if indices.queries is None else q[indices.queries],
@@ -108,9 +121,9 @@ class Mask:
             return out.view(*q.shape[:3], -1)
         return out.new_zeros((*q.shape[:3], out.shape[2])).index_put_(indices.queries, out)
 
-    def _send(self, place: torch.device, step: int) -> _Indices:
+    def _send(self, layout: masks.Layout, place: torch.device, step: int) -> _Indices:
         """`step` is how far apart the rows of keys start."""
-        layout, (batch, queries, keys) = self._layout, self._shape
+        batch, queries, keys = self._shape
         shift = layout.starts // keys * (step - keys)
         cu_seqlens_q, cu_seqlens_k = rectangular.with_gaps(
             layout.cu_seqlens_q, layout.starts + shift, layout.ends + shift
@@ -159,14 +172,12 @@ def make_mask(
         assert mask is not None
         return mask[:, 0]
 
-    real = None
-    if attention_mask is not None and attention_mask.shape[1] >= offset + q_length:
-        real = attention_mask[:, offset : offset + q_length].bool().cpu()
-    return Mask(masks.look((batch_size, q_length, kv_length), visible), real)
+    rows = Rows.of(attention_mask, batch_size, q_length, offset, offset - kv_offset)
+    return Mask((batch_size, q_length, kv_length), visible, rows)
 
 
-def read_mask(mask: object, q: Tensor, k: Tensor) -> Mask:
-    """A 4-D mask from the caller, which transformers passes on as it is."""
+def read_mask(mask: object, q: Tensor, k: Tensor, call: ModelCall) -> Mask:
+    """A 4-D mask, which transformers passes on as it is from the caller or the model."""
     shape = (q.shape[0], q.shape[1], k.shape[1])
     if not isinstance(mask, Tensor):
         raise NotImplementedError(f"Quire cannot read an attention_mask of {type(mask).__name__}")
@@ -186,4 +197,6 @@ def read_mask(mask: object, q: Tensor, k: Tensor) -> Mask:
     if shown.shape[1] > 1 and not (shown == shown[:, :1]).all():
         raise NotImplementedError("Quire cannot honour an attention_mask that differs by head")
     shown = shown[:, 0].expand(shape)
-    return Mask(masks.look(shape, lambda start, count: shown[:, start : start + count]))
+    padding = call.arguments.get("attention_mask") if shape[1] == shape[2] else None
+    rows = Rows.of(padding, *shape[:2], 0, max(0, shape[2] - shape[1]))
+    return Mask(shape, lambda start, count: shown[:, start : start + count], rows)

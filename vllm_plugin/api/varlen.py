@@ -18,6 +18,7 @@ class _Origin:
     plan: Plan  # Keeps the lengths alive, so that their addresses identify them.
     num_splits: int
     sm_margin: int
+    stream: int | None  # A schedule serves one launch at a time, which only a stream ensures.
 
 
 def _identity(plan: Plan, num_splits: int) -> tuple[object, ...]:
@@ -50,7 +51,9 @@ def schedule_step(spec: AttentionSpec, batch: Batch, num_splits: int, sm_margin:
     # Without pages a schedule needs the call's own cu_seqlens_k, so only the margin is kept.
     paged = spec.block_size is not None
     schedule = _make_schedule(plan, num_splits) if paged else batch.cu_seqlens_q.new_empty(0)
-    vars(schedule)["quire_origin"] = _Origin(plan, num_splits, sm_margin)
+    vars(schedule)["quire_origin"] = _Origin(
+        plan, num_splits, sm_margin, plan.device.stream() if plan.launches else None
+    )
     return schedule
 
 
@@ -64,6 +67,7 @@ def _plan(spec: AttentionSpec, batch: Batch, num_splits: int, metadata: Tensor |
         if (
             origin is not None
             and origin.plan.step is not None
+            and origin.stream == plan.device.stream()
             and _identity(origin.plan, origin.num_splits) == _identity(plan, num_splits)
             and _same_table(origin.plan.batch.block_table, batch.block_table)
         ):

@@ -242,11 +242,15 @@ def check_workspace(workspace: Tensor, size: int, place: torch.device) -> None:
         )
 
 
+def check_tokens(name: str, tokens: int) -> None:
+    """Before anything of that size is allocated."""
+    if tokens > MAX_LENGTH:
+        raise ValueError(f"{name} has {tokens} tokens; at most {MAX_LENGTH} are allowed")
+
+
 def check_call(spec: AttentionSpec, batch: Batch, call: Call) -> None:
     place, requests = batch.cu_seqlens_q.device, batch.size
     tokens, heads = call.q.shape[0], spec.num_heads
-    if tokens > MAX_LENGTH:
-        raise ValueError(f"q has {tokens} tokens; at most {MAX_LENGTH} are allowed")
     check_tensor("q", call.q, (tokens, heads, spec.head_size), spec.dtype, place)
     check_factor("output_scale", call.output_scale, (1,), place)
     written = spec.dtype if call.output_scale is None else torch.float8_e4m3fn
