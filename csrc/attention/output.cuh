@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "formats/fp8.cuh"
 
 namespace quire {
 

@@ -18,7 +18,7 @@ struct Portable {
   static constexpr const char* kTier = "portable";
   static constexpr bool kConfined = false;  // Its blocks are small, and spread over every SM.
   static constexpr bool kPaired = false;
-  static constexpr int kWidenedBytes = 0;
+  static constexpr int kDequantisedBytes = 0;
 
   static auto entry() { return attend<Kernel>; }
 };

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/fragments.cuh"
-#include "cache/formats.cuh"
+#include "cache/format.cuh"
 #include "ptx/arithmetic.cuh"
 #include "schedule/piece.cuh"
 

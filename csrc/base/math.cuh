@@ -2,7 +2,7 @@
 // device.
 #pragma once
 
-#include "base/params.h"
+#include "base/divisor.cuh"
 
 namespace quire {
 

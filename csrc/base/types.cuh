@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "base/params.h"
+#include "base/layer.h"
 
 namespace quire {
 
@@ -28,7 +28,7 @@ struct PrefillVariant {
   static constexpr bool kSink = Sink, kLse = Lse, kB16 = B16;
   static constexpr bool kMayGroup = Paged;  // Whether its rows may be several requests'.
   static constexpr bool kLatent = false, kSparse = false;
-  static constexpr int kRows = 64;  // If the deep kernel serves it.
+  static constexpr int kRows = 64;  // If the split-D kernel serves it.
 
   static std::vector<int> fields() { return {HeadSize, Paged, Causal, Local, Sink, Lse, B16}; }
 };

@@ -1,4 +1,8 @@
-// A strip of the anchored cache's keys in shared memory, with a copy of its page's anchor.
+// A strip of anchored keys in shared memory, with a copy of its page's anchor.
+//
+// Such keys are rotated, a block at a time; see rotation.cuh. Each block is a share of the anchor
+// plus a step times 6-bit levels. Queries are rotated alike, and meet keys in fp16. The format
+// says only where the codes and those two factors lie.
 #pragma once
 
 #include "cache/rotation.cuh"
@@ -6,39 +10,17 @@
 
 namespace quire {
 
-template <int kColumns>
+template <class Format, int kColumns>
 struct AnchoredStrip {
-  static constexpr int kBlocks = kColumns / Anchored::kBlock;
-  static constexpr int kAcross = 3 * kBlocks;  // Chunks of a row.
+  static constexpr int kBlocks = kColumns / kKeyBlock;
 
-  uint4 memory[kStripKeys * kAcross];
-  uint32_t factors[kBlocks][kStripKeys];  // A step and a share, as fp16.
+  typename Format::template KeyStrip<kBlocks> stored;
   uint4 anchor[kColumns / 8];
-
-  // Rows follow each other as in a page, so that a line of the cache fills a line here. Swizzled
-  // within it, a chunk of eight consecutive rows covers all banks.
-  QUIRE_DEVICE uint4& codes(unsigned row, unsigned chunk) {
-    constexpr unsigned kSpan = even_factor(kBlocks, 8);
-    return memory[(row * kAcross + chunk) ^ row / (8 / kSpan) % kSpan];
-  }
 
   template <class Source>
   QUIRE_DEVICE void fetch(const Source& source, unsigned lane) {
-    fetch_keys(source, lane);
+    stored.fetch(source, lane);
     fetch_anchor(source, lane, kStripKeys);
-  }
-
-  template <class Source>
-  QUIRE_DEVICE void fetch_keys(const Source& source, unsigned lane) {
-#pragma unroll 3  // More addresses at once would spill.
-    for (unsigned first = 0; first < kStripKeys * kAcross; first += 32) {
-      const unsigned row = (first + lane) / kAcross, chunk = (first + lane) % kAcross;
-      if (kAcross % 2 && row >= kStripKeys) continue;
-      ptx::copy_async<16>(&codes(row, chunk),
-                          source.data + uint64_t(row) * source.stride + 16 * chunk,
-                          source.live(row, chunk / 3 * Anchored::kBlock));
-    }
-    copy_scales<kBlocks>(source, lane, [this](int row, int word) { return &factors[word][row]; });
   }
 
   // For the page's next `keys` keys.
@@ -57,7 +39,7 @@ struct AnchoredStrip {
   // in.
   template <class T, class Target>
   QUIRE_DEVICE void expand(Target& tile, int first_row) {
-    if constexpr (kUnrotates<T, Anchored>) {
+    if constexpr (kUnrotates<T, Format>) {
       expand_unrotated(tile, first_row);
     } else {
       expand_rotated(tile, first_row);
@@ -70,13 +52,9 @@ struct AnchoredStrip {
     const unsigned lane = fresh_lane_id(), row = lane % kStripKeys, half = lane / kStripKeys;
 #pragma unroll 1  // A producer has registers for one block.
     for (unsigned block = 0; block < kBlocks; ++block) {
-      const uint32_t both = factors[block][row];
-      uint32_t low[3], high[3];
-      QUIRE_UNROLL
-      for (int i = 0; i < 3; ++i) {
-        const uint2 words = reinterpret_cast<const uint2*>(&codes(row, 3 * block + i))[half];
-        low[i] = words.x, high[i] = words.y;
-      }
+      const uint32_t both = stored.factors(row, block);
+      const auto low = stored.codes(row, block, 2 * half),
+                 high = stored.codes(row, block, 2 * half + 1);
       const auto key = [&](uint2 levels, uint32_t first, uint32_t second) -> uint2 {
         return {restore(levels.x, first, both), restore(levels.y, second, both)};
       };
@@ -84,8 +62,8 @@ struct AnchoredStrip {
       for (int quarter = 0; quarter < 4; ++quarter) {
         const unsigned chunk = 8 * block + 2 * quarter + half;
         const uint4 base = anchor[chunk];
-        const uint2 left = key(Anchored::levels(low, quarter), base.x, base.y);
-        const uint2 right = key(Anchored::levels(high, quarter), base.z, base.w);
+        const uint2 left = key(low.levels(quarter), base.x, base.y);
+        const uint2 right = key(high.levels(quarter), base.z, base.w);
         tile.chunk(row, chunk)[8 * first_row] = {left.x, left.y, right.x, right.y};
       }
     }
@@ -103,12 +81,9 @@ struct AnchoredStrip {
 #pragma unroll 1
     for (unsigned turn = 0; turn < 2 * kBlocks; ++turn) {
       const unsigned row = turn % 2 * 8 + lane / 4, block = turn / 2;
-      const auto word = [&](int i) {
-        return reinterpret_cast<const uint32_t*>(&codes(row, 3 * block + i))[own];
-      };
-      const uint32_t words[] = {word(0), word(1), word(2)}, both = factors[block][row];
-      Channels key =
-          Channels::of<Fp16>([&](int quarter) { return Anchored::levels(words, quarter); });
+      const auto codes = stored.codes(row, block, own);
+      const uint32_t both = stored.factors(row, block);
+      Channels key = Channels::of<Fp16>([&](int quarter) { return codes.levels(quarter); });
       const Channels base = Channels::of<Fp16>([&](int quarter) {
         return reinterpret_cast<const uint2*>(anchor)[16 * block + 4 * quarter + own];
       });
@@ -127,6 +102,6 @@ struct AnchoredStrip {
 
 template <class Format, int kColumns>
 using KeyStrip =
-    std::conditional_t<kAnchored<Format>, AnchoredStrip<kColumns>, Strip<Format, kColumns>>;
+    std::conditional_t<kAnchored<Format>, AnchoredStrip<Format, kColumns>, Strip<Format, kColumns>>;
 
 }  // namespace quire

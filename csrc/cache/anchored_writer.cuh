@@ -1,4 +1,4 @@
-// The anchored cache's writer. Its bytes are those of vllm_plugin/core/anchored.py.
+// The writer of anchored keys, whose numbers are those that PyTorch's encoder gives.
 //
 // One kernel stores the anchors, and the next encodes every token against its page's anchor as
 // stored. So it does not matter which call brought a page's first token, or where in it.
@@ -8,6 +8,8 @@
 #include "cache/writer.cuh"
 
 namespace quire::writer {
+
+constexpr float kMaxKey = 57344;  // Keeps every sum that a reader forms within fp16.
 
 // One thread's part of a token's keys. Those past the last head only keep their warp company.
 struct KeyPart {
@@ -20,7 +22,7 @@ struct KeyPart {
   }
 
   QUIRE_DEVICE KeyPart(const WriteParams& params, int thread) {
-    const int blocks = params.head_size / Anchored::kBlock;
+    const int blocks = params.head_size / kKeyBlock;
     exists = thread / 4 < params.kv_heads * blocks;
     head = exists ? thread / 4 / blocks : 0, block = thread / 4 % blocks;
   }
@@ -38,7 +40,7 @@ struct KeyPart {
     QUIRE_UNROLL
     for (float& x : key.at) {
       x /= scale;
-      x = x == x ? fminf(fmaxf(x, -Anchored::kMaxKey), Anchored::kMaxKey) : 0;
+      x = x == x ? fminf(fmaxf(x, -kMaxKey), kMaxKey) : 0;
     }
     key.rotate();
     return key;
@@ -46,7 +48,7 @@ struct KeyPart {
 };
 
 struct AnchoredBlock {
-  uint32_t words[3], factors;
+  uint32_t codes[16], factors;
 };
 
 QUIRE_DEVICE float as_fp16(float x) { return ptx::to_float<Fp16>(ptx::pack<Fp16>(x, 0)); }
@@ -62,7 +64,7 @@ struct Step {
   explicit QUIRE_DEVICE Step(float wanted) : size(as_fp16(wanted)), inverse(size ? 1 / size : 0) {}
 
   QUIRE_DEVICE float level(float x) const {
-    return fminf(fmaxf(rintf(x * inverse), -Anchored::kZero), Anchored::kZero - 1);
+    return fminf(fmaxf(rintf(x * inverse), -kZeroCode), kZeroCode - 1);
   }
 };
 
@@ -99,14 +101,7 @@ QUIRE_DEVICE AnchoredBlock encode_key(Channels key, const Channels& anchor) {
   const Step step = best_step(key);
   AnchoredBlock block = {{}, ptx::pack<Fp16>(step.size ? step.size : 0, share)};  // Never -0.
   QUIRE_UNROLL
-  for (int i = 0; i < 16; ++i) {
-    const uint32_t code = int(step.level(key.at[i])) + Anchored::kZero, byte = i % 4 * 8;
-    QUIRE_UNROLL
-    for (int word = 0; word < 3; ++word) {
-      if (i / 4 == word) block.words[word] |= code << byte;
-      if (i / 4 == 3) block.words[word] |= (code >> 2 * word & 3) << (byte + 6);
-    }
-  }
+  for (int i = 0; i < 16; ++i) block.codes[i] = int(step.level(key.at[i])) + kZeroCode;
   return block;
 }
 
@@ -128,7 +123,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-template <class T>
+template <class T, class Format>
 __global__ void __launch_bounds__(kMaxThreads, 1)  // Or ptxas spills to fit a second block.
     write_anchored(const __grid_constant__ WriteParams params) {
   ptx::await_and_release();
@@ -140,7 +135,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)  // Or ptxas spills to fit a s
   for (int i = threadIdx.x; i < key_threads + params.kv_heads * groups; i += blockDim.x) {
     if (i >= key_threads) {
       const int head = (i - key_threads) / groups, group = (i - key_threads) % groups;
-      write_group<T, Anchored>(params, slot, false, head, group);
+      write_group<T, Format>(params, slot, false, head, group);
       continue;
     }
     const KeyPart part(params, i);
@@ -149,14 +144,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)  // Or ptxas spills to fit a s
         encode_key(part.rotated<T>(params),
                    Channels::of<Fp16>([&](int quarter) { return part.in(anchor, quarter); }));
     if (!part.exists) continue;
-    const auto words = [&](const View& view) {
-      return reinterpret_cast<uint32_t*>(view.row(slot.page, slot.token, part.head));
-    };
-    QUIRE_UNROLL
-    for (int word = 0; word < 3; ++word) {
-      words(cache.k)[12 * part.block + 4 * word + lane_id() % 4] = block.words[word];
-    }
-    if (lane_id() % 4 == 0) words(cache.k_scales)[part.block] = block.factors;
+    Format::store_key(cache, {slot.page, slot.token, part.head}, part.block, block.codes,
+                      block.factors);
   }
 }
 

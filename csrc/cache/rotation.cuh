@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/warp.cuh"
-#include "cache/formats.cuh"
+#include "cache/format.cuh"
 
 namespace quire {
 
@@ -33,7 +33,7 @@ struct Channels {
 
   // Times Sylvester's Hadamard matrix. Over 64, no result is larger than the largest channel, so
   // fp16 holds it. The channel number's bits take their turns from the lowest up.
-  QUIRE_DEVICE void rotate(float factor = 1.f / Anchored::kBlock) {
+  QUIRE_DEVICE void rotate(float factor = 1.f / kKeyBlock) {
     mix_entries(1), mix_entries(2), mix_lanes(1), mix_lanes(2), mix_entries(4), mix_entries(8);
     QUIRE_UNROLL
     for (float& x : at) x = __fmul_rn(x, factor);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/warp.cuh"
-#include "cache/formats.cuh"
+#include "cache/format.cuh"
 #include "cache/pages.cuh"
 #include "ptx/copy.cuh"
 

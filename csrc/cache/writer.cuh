@@ -1,9 +1,9 @@
-// The cache writer. Its bytes are those of vllm_plugin/core/codecs.py, so nothing here may be fused
-// or approximated where that could change one.
+// The cache writer. Its bytes are those of vllm_plugin/core/formats/, so nothing here or in a
+// format's `store` may be fused or approximated where that could change one.
 #pragma once
 
 #include "base/report.cuh"
-#include "cache/formats.cuh"
+#include "cache/format.cuh"
 #include "ptx/block.cuh"
 
 namespace quire::writer {
@@ -29,81 +29,13 @@ QUIRE_DEVICE void load_scaled(float (&values)[kCount], const uint4* from, float 
   }
 }
 
-template <class Format, int kCount>
-QUIRE_DEVICE void count_saturated(const WriteParams& params, const float (&values)[kCount]) {
-  float largest = Format::Code::decode(Format::Code::kMaxCode);
-  if constexpr (Format::kBlockScaled) largest *= Format::Scale::decode(Format::Scale::kMaxCode);
+template <int kCount>
+QUIRE_DEVICE void count_saturated(const WriteParams& params, const float (&values)[kCount],
+                                  float largest) {
   int count = 0;
   QUIRE_UNROLL
   for (const float value : values) count += fabsf(value) > largest;
   if (count && params.saturated) atomicAdd(params.saturated, count);
-}
-
-template <class Code>
-QUIRE_DEVICE uint64_t encode_fp8(const float (&values)[8]) {
-  uint64_t codes = 0;
-  QUIRE_UNROLL
-  for (int i = 0; i < 8; ++i) {
-    codes |= uint64_t(Code::sign(values[i]) | Code::encode(fabsf(values[i]))) << 8 * i;
-  }
-  return codes;
-}
-
-struct Fp4Group {
-  uint64_t codes;
-  uint8_t scale;
-};
-
-template <class Scale>
-struct BlockScale {
-  float value, inverse;
-
-  explicit QUIRE_DEVICE BlockScale(int code)
-      : value(Scale::decode(code)), inverse(code ? ptx::reciprocal(value) : 0) {}
-
-  // One correction puts the product on the same side of every E2M1 tie as the true quotient.
-  QUIRE_DEVICE float divide(float magnitude) const {
-    const float estimate = magnitude * inverse;
-    return fmaf(fmaf(-estimate, value, magnitude), inverse, estimate);
-  }
-};
-
-// The scale that puts the largest value at 6 is often not the best, since E2M1 has nothing
-// between 4 and 6. This tries its neighbours too, and keeps the least squared error.
-template <class Scale>
-QUIRE_DEVICE Fp4Group encode_fp4(const float (&values)[16]) {
-  using Code = Nvfp4::Code;
-  const float top = Code::decode(Code::kMaxCode), limit = top * Scale::decode(Scale::kMaxCode);
-  float magnitudes[16], largest = 0;
-  QUIRE_UNROLL
-  for (int i = 0; i < 16; ++i) {
-    magnitudes[i] = fminf(fabsf(values[i]), limit);
-    largest = fmaxf(largest, magnitudes[i]);
-  }
-
-  const int nearest = Scale::encode(largest / top);
-  Fp4Group group = {};
-  float least_error = INFINITY;
-  for (int attempt = 0; attempt < 7; ++attempt) {
-    const int step = attempt < 2 ? -attempt : attempt - 1;  // 0, -1, 1, 2, ...
-    const int candidate = least(most(nearest + step, 0), int(Scale::kMaxCode));
-    const BlockScale<Scale> scale(candidate);
-    float error = 0;
-    QUIRE_UNROLL
-    for (const float magnitude : magnitudes) {
-      const float stored = Code::round(scale.divide(magnitude)) * scale.value;  // Exact.
-      error += __fmul_rn(stored - magnitude, stored - magnitude);
-    }
-    if (error < least_error) group.scale = candidate, least_error = error;
-  }
-
-  const BlockScale<Scale> best(group.scale);
-  QUIRE_UNROLL
-  for (int i = 0; i < 16; ++i) {
-    const uint32_t code = Code::encode(best.divide(magnitudes[i]));
-    group.codes |= uint64_t(Code::sign(values[i]) | code) << 4 * i;
-  }
-  return group;
 }
 
 // Where this block's token goes. `token` is -1 if that is nowhere in the cache.
@@ -139,15 +71,9 @@ QUIRE_DEVICE void write_group(const WriteParams& params, const Slot& slot, bool 
   if constexpr (kQuantised<Format>) {
     float values[kCount];
     load_scaled<T>(values, from, (key ? params.k_scale : params.v_scale).at(0, head, 1));
-    count_saturated<Format>(params, values);
-    if constexpr (Format::kBlockScaled) {
-      const Fp4Group encoded = encode_fp4<typename Format::Scale>(values);
-      reinterpret_cast<uint64_t*>(to)[group] = encoded.codes;
-      (key ? cache.k_scales : cache.v_scales).row(slot.page, slot.token, head)[group] =
-          encoded.scale;
-    } else {
-      reinterpret_cast<uint64_t*>(to)[group] = encode_fp8<typename Format::Code>(values);
-    }
+    count_saturated(params, values, Format::largest());
+    char* scales = (key ? cache.k_scales : cache.v_scales).row(slot.page, slot.token, head);
+    Format::store(values, to, scales, group);
   } else {
     reinterpret_cast<uint4*>(to)[group] = *from;
   }

@@ -39,9 +39,9 @@ QUIRE_DEVICE void score_anchored(float* scores, Pair* pairs, Query query) {
 
     QUIRE_UNROLL
     for (int s = 0; s < kStrips; ++s) {
-      auto& strip = pairs[s].keys;
-      const uint32_t factors[] = {strip.factors[block][lane / 4],
-                                  strip.factors[block][lane / 4 + 8]};
+      auto& strip = pairs[s].keys.stored;
+      const uint32_t factors[] = {strip.factors(lane / 4, block),
+                                  strip.factors(lane / 4 + 8, block)};
       const auto add = [&](const float* products, int factor_shift) {
         QUIRE_UNROLL
         for (int i = 0; i < kScores; ++i) {
@@ -51,13 +51,10 @@ QUIRE_DEVICE void score_anchored(float* scores, Pair* pairs, Query query) {
       };
       add(of_anchor, 16);
 
-      uint32_t first[4], last[4];  // Keys 0-7 and keys 8-15 of one chunk, then of the next.
-      ptx::load_matrices<false>(first, &strip.codes(lane % 16, 3 * block + lane / 16));
-      ptx::load_matrices<false>(last, &strip.codes(lane % 16, 3 * block + 2));
+      decltype(strip.codes(0, 0, 0)) rows[2];
+      strip.load(rows, block, lane);
       float of_levels[kScores] = {};
-      multiply(of_levels, [&](int quarter, int half) {
-        return Anchored::levels({first[half], first[2 + half], last[half]}, quarter);
-      });
+      multiply(of_levels, [&](int quarter, int half) { return rows[half].levels(quarter); });
       add(of_levels, 0);
     }
   }

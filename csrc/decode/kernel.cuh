@@ -28,7 +28,7 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
 
   struct Shared {
     typename Policy::Stage stages[Policy::kWarps][Policy::kStages];
-    typename Policy::Ledger ledgers[Policy::kWarps];
+    typename Policy::WarpState warps[Policy::kWarps];
     typename Mma::SharedQueries queries;
   };
 
@@ -52,7 +52,7 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
     const AttentionParams& params = mapped.attention;
     const DecodeStart start(params);
     const int warp = warp_id();
-    copy_by_lanes(shared.ledgers[warp].run, start.run(params));
+    copy_by_lanes(shared.warps[warp].run, start.run(params));
     __syncwarp();
     if (start.fits(params)) attend_run(mapped, shared, warp, start.beside_prefill());
     start.end();
@@ -64,7 +64,7 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
   static QUIRE_DEVICE void attend_run(const MappedParams& mapped, Shared& shared, int warp,
                                       bool beside_prefill) {
     const AttentionParams& params = mapped.attention;
-    DecodeStream<Variant, Format> stream(mapped, shared.stages[warp], shared.ledgers[warp], warp);
+    DecodeStream<Variant, Format> stream(mapped, shared.stages[warp], shared.warps[warp], warp);
     if (!stream.piece(0).exists()) return;
     if (!beside_prefill) {
       stream.prefetch();
@@ -116,7 +116,7 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
       QUIRE_UNROLL
       for (int r = first_row / 4; r < first_row / 4 + 2; ++r) {
         const int row = Fragment::warp_row(r) - first_row;
-        if (lane_id() < 4) shared.ledgers[warp].totals[row] = {softmax.maximum[r], softmax.sum[r]};
+        if (lane_id() < 4) shared.warps[warp].totals[row] = {softmax.maximum[r], softmax.sum[r]};
         QUIRE_UNROLL
         for (int i = 0; i < Mma::kSums; ++i) {
           if (Fragment::row(i) == r) sum_at(warp, row, Mma::column(i)) = sums[i];
@@ -129,7 +129,7 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
         Partial all;
         QUIRE_UNROLL
         for (int from = 0; from < Policy::kWarps; ++from) {
-          const float2 totals = shared.ledgers[from].totals[row];
+          const float2 totals = shared.warps[from].totals[row];
           all.absorb({reinterpret_cast<float4&>(sum_at(from, row, column)), totals.x, totals.y});
         }
         return all;

@@ -40,13 +40,14 @@ struct StripPair {
 };
 
 // Anchored keys are a strip of another kind, so only the values are a `Side`.
-template <int kColumns>
-struct StripPair<Anchored, kColumns> {
-  using Side = Strip<Anchored, kColumns>;
+template <class Format, int kColumns>
+  requires kAnchored<Format>
+struct StripPair<Format, kColumns> {
+  using Side = Strip<Format, kColumns>;
   static constexpr int kChunks = Side::kChunks;
   static constexpr bool kJoined = false;
 
-  AnchoredStrip<kColumns> keys;
+  AnchoredStrip<Format, kColumns> keys;
   Side values;
 
   QUIRE_DEVICE Side& side(bool) { return values; }
@@ -54,7 +55,7 @@ struct StripPair<Anchored, kColumns> {
 
   template <class Source>
   QUIRE_DEVICE void fetch(const Source& k, const Source& v, unsigned lane) {
-    keys.fetch_keys(k, lane);
+    keys.stored.fetch(k, lane);
     values.fetch(v, lane);
   }
 };
@@ -92,8 +93,9 @@ struct DecodePolicy {
       kLean ? kLeanWarps : least<int>(4, (kSharedQueries ? 44 : 48) * 1024 / sizeof(Stage));
 
   // An anchored stage takes so long to unpack that the bus idles unless two more are in flight.
-  static constexpr bool kDeep = kAnchored<Format> && Variant::kQGroup == 8 && sizeof(Stage) <= 8192;
-  static constexpr int kStages = kSmall || kDeep || kWarps == 1 ? 3 : 2;
+  static constexpr bool kSlowToUnpack =
+      kAnchored<Format> && Variant::kQGroup == 8 && sizeof(Stage) <= 8192;
+  static constexpr int kStages = kSmall || kSlowToUnpack || kWarps == 1 ? 3 : 2;
   static constexpr int kKeys = kWarps * kWarpKeys;
 
   // The stream is at most kStages pieces ahead of the arithmetic.
@@ -101,7 +103,7 @@ struct DecodePolicy {
   static_assert(kPieces > kStages);
 
   // What a warp keeps beside its stages.
-  struct Ledger {
+  struct WarpState {
     Run run;
     Piece pieces[kPieces];
     ptx::Barrier landed[kStages];  // For TMA.

@@ -16,15 +16,15 @@ class DecodeStream {
 
  public:
   QUIRE_DEVICE DecodeStream(const MappedParams& params, typename Policy::Stage* stages,
-                            typename Policy::Ledger& ledger, int warp)
+                            typename Policy::WarpState& state, int warp)
       : maps_(params),
         params_(params.attention),
         stages_(stages),
-        ledger_(ledger),
+        state_(state),
         warp_key_(warp * Policy::kWarpKeys) {
     if (boxed() && lane_id() == 0) {
       ptx::prefetch_map(maps_.k), ptx::prefetch_map(maps_.v);
-      for (ptx::Barrier& barrier : ledger_.landed) barrier.init(kPages);
+      for (ptx::Barrier& barrier : state_.landed) barrier.init(kPages);
       ptx::fence_async_proxy();
     }
     enter_piece();
@@ -54,7 +54,7 @@ class DecodeStream {
 
   // The block's pieces in order, and after them one that does not exist.
   QUIRE_DEVICE const Piece& piece(unsigned number) const {
-    return ledger_.pieces[number % Policy::kPieces];
+    return state_.pieces[number % Policy::kPieces];
   }
 
   QUIRE_DEVICE int first_key(int tile) const { return tile * Policy::kKeys + warp_key_; }
@@ -66,7 +66,7 @@ class DecodeStream {
     ptx::await_copies<Policy::kStages - 1>();
     if (boxed()) {
       if (stage_ == 0) parity_ ^= 1;
-      ledger_.landed[stage_].await(parity_);
+      state_.landed[stage_].await(parity_);
     }
     __syncwarp();
     return stage_;
@@ -101,7 +101,7 @@ class DecodeStream {
     const StripSources<Format> sources(params_, current, page, first_key(tile_) + index * kPageKeys,
                                        length_);
     Pair* pairs = stages_[stage_].pairs + index * kStrips;
-    ptx::Barrier& landed = ledger_.landed[stage_];
+    ptx::Barrier& landed = state_.landed[stage_];
 
     if (boxed() && sources.whole(kPageKeys, Policy::kColumns)) [[likely]] {
       if (lane != 0) return;
@@ -140,7 +140,7 @@ class DecodeStream {
   QUIRE_DEVICE void enter_piece() {
     ++number_;
     __syncwarp();
-    if (lane_id() == 0) take_piece(ledger_.pieces[number_ % Policy::kPieces], params_, ledger_.run);
+    if (lane_id() == 0) take_piece(state_.pieces[number_ % Policy::kPieces], params_, state_.run);
     __syncwarp();
     tile_ = piece(number_).tiles.begin;
   }
@@ -157,7 +157,7 @@ class DecodeStream {
   const MappedParams& maps_;
   const AttentionParams& params_;
   typename Policy::Stage* const stages_;
-  typename Policy::Ledger& ledger_;
+  typename Policy::WarpState& state_;
   const int warp_key_;
   unsigned number_ = ~0u;
   int tile_ = 0, stage_ = 0, parity_ = 1, length_ = 0;

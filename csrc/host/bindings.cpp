@@ -34,7 +34,7 @@ void bind_params(py::module_& m) {
     using S = Tiling;
     bind_struct<S>(m, "Tiling", FIELD(rows), FIELD(keys), FIELD(tokens), FIELD(head_tiles),
                    FIELD(parts), FIELD(blocks_per_sm), FIELD(blocks), FIELD(paired),
-                   FIELD(widened_bytes), FIELD(first_slot), FIELD(slots));
+                   FIELD(dequantised_bytes), FIELD(first_slot), FIELD(slots));
   }
   {
     using S = Cache;
@@ -45,7 +45,7 @@ void bind_params(py::module_& m) {
     using S = Layer;
     bind_struct<S>(m, "Layer", FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),
                    FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(tma),
-                   FIELD(invariant), FIELD(shares), FIELD(widens), FIELD(first_pooled),
+                   FIELD(invariant), FIELD(shares), FIELD(dequantises), FIELD(first_pooled),
                    FIELD(pool_floats), FIELD(signature))
         .def(py::init())
         .def_property_readonly("prefill", &S::prefill)

@@ -1,7 +1,7 @@
 // A generated translation unit adds its kernels to the module's list by defining one of these.
 #pragma once
 
-#include "cache/formats.cuh"
+#include "formats/list.cuh"
 #include "host/registry.h"
 #include "host/tensor_map.h"
 
@@ -27,7 +27,7 @@ struct Registration {
             .tile_cycles = K::kTileCycles,
             .confined = K::kConfined,
             .paired = K::kPaired,
-            .widened_bytes = K::kWidenedBytes,
+            .dequantised_bytes = K::kDequantisedBytes,
             .threads = K::kThreads,
             .shared_bytes = K::kSharedBytes,
             .function = reinterpret_cast<const void*>(K::entry()),
@@ -37,11 +37,11 @@ struct Registration {
   template <class K>
   static void launch(const Context& context, const AttentionParams& params) {
     const int blocks = params.layer.phases[K::Variant::kPhase].blocks;
-    if constexpr (K::kWidenedBytes > 0) {
-      using First = typename K::Widening;
+    if constexpr (K::kDequantisedBytes > 0) {
+      using First = typename K::Dequantising;
       const Grid grid = {First::kBlocksPerSm * blocks, First::kThreads,
                          sizeof(typename First::Shared)};
-      if (params.layer.widens) context.launch(First::entry(), grid, params);
+      if (params.layer.dequantises) context.launch(First::entry(), grid, params);
     }
     context.launch(K::entry(), {blocks, K::kThreads, K::kSharedBytes, K::kPaired},
                    with_maps(params, K::boxes(params)));

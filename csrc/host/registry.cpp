@@ -43,7 +43,7 @@ void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int s
             .tile_cycles = kernel.tile_cycles,
             .confined = kernel.confined,
             .paired = kernel.paired,
-            .widened_bytes = kernel.widened_bytes};
+            .dequantised_bytes = kernel.dequantised_bytes};
   tiling.blocks = blocks_on(tiling, sm_count);
 }
 

@@ -29,7 +29,7 @@ struct Kernel {
   int rows, keys, columns;  // Of its tile.
   int tile_cycles;
   bool confined, paired;
-  int widened_bytes;
+  int dequantised_bytes;
   int threads, shared_bytes;
   const void* function;
   void (*launch)(const Context&, const AttentionParams&);

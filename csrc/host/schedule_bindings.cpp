@@ -47,7 +47,7 @@ void bind_schedule(py::module_& m) {
   {
     using S = Job;
     bind_struct<S>(m, "Job", FIELD(rows), FIELD(keys), FIELD(splits), FIELD(slots_before),
-                   FIELD(widened), FIELD(start));
+                   FIELD(dequantised), FIELD(start));
   }
   {
     using S = Cut;

@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "cache/anchored_writer.cuh"
+#include "formats/list.cuh"
 #include "host/registry.h"
 
 namespace quire {
@@ -11,26 +12,24 @@ using namespace writer;
 
 template <class T, class Format>
 void launch_as(const Context& context, const WriteParams& params) {
-  const int groups = params.kv_heads * (params.head_size + params.head_size_v) / kValues<Format>;
-  context.launch(write_cache<T, Format>,
-                 {params.tokens, least(round_up(groups, 32), kMaxThreads), 0}, params);
+  const auto launch = [&](auto kernel, int threads) {
+    context.launch(kernel, {params.tokens, least(round_up(threads, 32), kMaxThreads), 0}, params);
+  };
+  const int keys = params.kv_heads * params.head_size / kValues<Format>;
+  const int values = params.kv_heads * params.head_size_v / kValues<Format>;
+  if constexpr (kAnchored<Format>) {
+    launch(write_anchors<T>, keys);
+    launch(write_anchored<T, Format>, KeyPart::threads(params) + values);
+  } else {
+    launch(write_cache<T, Format>, keys + values);
+  }
 }
 
-template <class T>
-void launch_anchored(const Context& context, const WriteParams& params) {
-  const int keys = KeyPart::threads(params);
-  const int values = round_up(params.kv_heads * params.head_size_v / kValues<Anchored>, 32);
-  context.launch(write_anchors<T>, {params.tokens, least(keys, kMaxThreads), 0}, params);
-  context.launch(write_anchored<T>, {params.tokens, least(keys + values, kMaxThreads), 0}, params);
-}
-
-template <class T>
-void launch_from(const Context& context, const WriteParams& params, const std::string& format) {
+template <class T, class... Formats>
+void launch_from(const Context& context, const WriteParams& params, const std::string& format,
+                 FormatList<Formats...>) {
   if (format == T::kName) return launch_as<T, Native>(context, params);
-  if (format == E4m3::kName) return launch_as<T, E4m3>(context, params);
-  if (format == E5m2::kName) return launch_as<T, E5m2>(context, params);
-  if (format == Nvfp4::kName) return launch_as<T, Nvfp4>(context, params);
-  if (format == Anchored::kName) return launch_anchored<T>(context, params);
+  if (((format == Formats::kName && (launch_as<T, Formats>(context, params), true)) || ...)) return;
   throw std::invalid_argument("no kernel writes " + format + " from " + T::kName);
 }
 
@@ -38,8 +37,8 @@ void launch_from(const Context& context, const WriteParams& params, const std::s
 
 void launch_write(const Context& context, const WriteParams& params, const std::string& dtype,
                   const std::string& format) {
-  if (dtype == Bf16::kName) return launch_from<Bf16>(context, params, format);
-  if (dtype == Fp16::kName) return launch_from<Fp16>(context, params, format);
+  if (dtype == Bf16::kName) return launch_from<Bf16>(context, params, format, QuantisedFormats{});
+  if (dtype == Fp16::kName) return launch_from<Fp16>(context, params, format, QuantisedFormats{});
   throw std::invalid_argument("no kernel writes from " + dtype);
 }
 

@@ -29,7 +29,7 @@ struct Latent : Portable<Latent<Variant_, T_, Format_>> {
       typename Policy::Stage stages[Policy::kStages];
       float results[kThreads / 32][8][kSliceColumns];  // Eight rows of each warp's sums.
     };
-    typename Policy::Addends addends[Policy::kCrews];
+    typename Policy::Addends addends[Policy::kWarpgroups];
     Queue<Variant> queue;
     Piece piece;
   };
@@ -56,7 +56,8 @@ struct Latent : Portable<Latent<Variant_, T_, Format_>> {
 
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
-    const int warp = warp_id(), crew = warp / kSlices, first_row = crew * kRows / Policy::kCrews;
+    const int warp = warp_id(), warpgroup = warp / kSlices,
+              first_row = warpgroup * kRows / Policy::kWarpgroups;
     LatentLoader<Variant, Format> loader(params, piece, shared.stages);
     const Mma mma(params, piece, first_row, warp % kSlices);
     RowSoftmax softmax(params, piece, first_row);
@@ -64,10 +65,10 @@ struct Latent : Portable<Latent<Variant_, T_, Format_>> {
 
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
       auto& stage = loader.advance();
-      mma.score(shared.addends[crew], stage);
+      mma.score(shared.addends[warpgroup], stage);
       __syncthreads();
       float scores[Mma::kScores];
-      Mma::add_up(scores, shared.addends[crew]);
+      Mma::add_up(scores, shared.addends[warpgroup]);
       softmax.admit(scores, tile * kKeys, [&](int offset) {
         return Variant::kSparse &&
                stage[offset / kStripKeys].absent[offset % kStripKeys + Fragment::lane_offset()];

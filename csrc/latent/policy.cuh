@@ -1,8 +1,10 @@
-// The shape of a latent block. Four warps make a crew, and each has a slice of the value columns:
-// its part of the queries and of the sums then fits its registers, and no other warp has a copy.
+// The shape of a latent block. Four warps make a warpgroup, and each has a slice of the value
+// columns: its part of the queries and of the sums then fits its registers, and no other warp has a
+// copy.
 #pragma once
 
 #include "cache/strip.cuh"
+#include "formats/fp8.cuh"
 #include "ptx/block.cuh"
 
 namespace quire::portable {
@@ -26,21 +28,21 @@ struct LatentStrip {
 
 template <class Variant, class Format>
 struct LatentPolicy {
-  // A warp has registers for 24 rows. More take a second crew, which shares the keys.
-  static constexpr int kCrews = Variant::kRows <= 24 ? 1 : 2;
-  static constexpr int kQueryTiles = Variant::kRows / kCrews / 8;
-  static constexpr int kThreads = 32 * kSlices * kCrews;
+  // A warp has registers for 24 rows. More take a second warpgroup, which shares the keys.
+  static constexpr int kWarpgroups = Variant::kRows <= 24 ? 1 : 2;
+  static constexpr int kQueryTiles = Variant::kRows / kWarpgroups / 8;
+  static constexpr int kThreads = 32 * kSlices * kWarpgroups;
 
   // A stage is about 18 KiB, if the sums leave registers for a second strip's scores.
   static constexpr int kStrips = kQueryTiles < 3 ? Format::kPairs : 1, kKeys = kStrips * kStripKeys;
   using Stage = LatentStrip<Format>[kStrips];
 
-  // What each slice adds to a crew's scores, and then what the rotary columns add.
+  // What each slice adds to a warpgroup's scores, and then what the rotary columns add.
   using Addends = float4[kSlices + 1][kStrips][kQueryTiles][32];
 
-  static constexpr int kStages =
-      least<int>(4 * Format::kPairs / kStrips,
-                 (ptx::kPortableSharedBytes - 1024 - kCrews * sizeof(Addends)) / sizeof(Stage));
+  static constexpr int kStages = least<int>(
+      4 * Format::kPairs / kStrips,
+      (ptx::kPortableSharedBytes - 1024 - kWarpgroups * sizeof(Addends)) / sizeof(Stage));
 };
 
 }  // namespace quire::portable

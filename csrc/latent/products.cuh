@@ -58,7 +58,7 @@ class LatentMma {
     }
   }
 
-  // Every warp of a crew adds in the same order, and so has the same softmax.
+  // Every warp of a warpgroup adds in the same order, and so has the same softmax.
   static QUIRE_DEVICE void add_up(float (&scores)[kScores],
                                   const typename Policy::Addends& addends) {
     QUIRE_UNROLL

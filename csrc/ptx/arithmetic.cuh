@@ -60,7 +60,7 @@ constexpr bool kHasFp8 = false;
 #endif
 
 // Two E4M3 values as fp16.
-QUIRE_DEVICE uint32_t widen_e4m3(uint16_t codes) {
+QUIRE_DEVICE uint32_t e4m3_to_fp16(uint16_t codes) {
   uint32_t pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   return pair;

@@ -16,7 +16,7 @@ constexpr int decode_tile(int keys, int columns, int stored_bytes, bool block_sc
 }
 
 // `wgmma` does 2,048 multiplications a cycle. The softmax leaves as much exposed as 80 more columns
-// would take, and with a quantised tile to widen, 220.
+// would take, and with a quantised tile to dequantise, 220.
 constexpr int hopper_tile(int rows, int keys, int columns, bool quantised) {
   return rows * keys * (columns + (quantised ? 220 : 80)) / 2048;
 }
@@ -31,9 +31,9 @@ constexpr int latent_tile(int rows, int keys, int row_bytes) {
   return most(keys * row_bytes / kBytesPerCycle, rows * keys * (576 + 512) / 1000);
 }
 
-// The deep kernel's tile of 64 keys waits for its bytes, or for the scorer to widen them. With 64
-// rows it waits for its products.
-constexpr int deep_tile(int rows, int keys, int columns, bool quantised) {
+// The split-D kernel's tile of 64 keys waits for its bytes, or for the score consumer to dequantise
+// them. With 64 rows it waits for its products.
+constexpr int split_d_tile(int rows, int keys, int columns, bool quantised) {
   return rows < 64 ? keys * (quantised ? 36 : 1152 / kBytesPerCycle) : rows * keys * columns / 1400;
 }
 
@@ -41,7 +41,7 @@ constexpr int deep_tile(int rows, int keys, int columns, bool quantised) {
 constexpr int kUnitTiles = 1;
 
 // A quantised tile's trip through the pool pays if this many units read it.
-constexpr int kWideningReaders = 12;
+constexpr int kDequantisingReaders = 12;
 
 // What a step has for one phase.
 struct Work {

@@ -50,10 +50,10 @@ struct alignas(16) Job {
   // For a group, which part of its rows its first piece makes. For a member in decode, its first
   // entry of `Schedule::split_units`.
   int target;
-  Range widened;      // Prefill: the key tiles that are in the pool,
-  int first_widened;  // and how many of earlier jobs' are.
-  int slots_before;   // Prefill: the slots of earlier jobs.
-  int64_t start;      // The work of all jobs before it: decode cost, or prefill pieces.
+  Range dequantised;      // Prefill: the key tiles that are in the pool,
+  int first_dequantised;  // and how many of earlier jobs' are.
+  int slots_before;       // Prefill: the slots of earlier jobs.
+  int64_t start;          // The work of all jobs before it: decode cost, or prefill pieces.
 };
 
 // The last of `count` entries whose `key` is at most `value`. The first one's is.

@@ -43,7 +43,7 @@ class Planner {
     header_.member_tokens = members.tokens;
     if (prefill.units) {
       describe_prefill_slots();
-      if (layer_.widens) choose_widened(widened_room(layer_, members.floats));
+      if (layer_.dequantises) choose_dequantised(dequantised_room(layer_, members.floats));
     }
     if (params_.launches(kDecode)) {
       header_.slots[kDecode] = RunCutter(params_, jobs_, header_.jobs[kDecode])
@@ -169,27 +169,28 @@ class Planner {
     });
   }
 
-  // The tiles of a job that are worth widening ahead.
+  // The tiles of a job that are worth dequantising ahead.
   QUIRE_DEVICE Range widely_read(const Job& job) const {
     const Tiling& tiling = layer_.prefill();
     const Range tiles = job_tiles(layer_, tiling, job), span = prefill_tiles(job);
     const int64_t units = int64_t(token_tiles(tiling, job)) * tiling.head_tiles;
-    const bool pays = units * (span.begin + span.end) / 2 >= cost::kWideningReaders * tiles.size();
+    const bool pays =
+        units * (span.begin + span.end) / 2 >= cost::kDequantisingReaders * tiles.size();
     return pays ? tiles : Range{0, 0};
   }
 
   // Deals out the room until it is full. A job's first tiles have the most readers.
-  QUIRE_DEVICE void choose_widened(int room) {
+  QUIRE_DEVICE void choose_dequantised(int room) {
     Tally taken(shared_.exchange);
     in_rounds(header_.jobs[kPrefill], [&](int place, bool exists) {
       Job& job = prefill_jobs()[exists ? place : 0];
       const Range tiles = exists ? widely_read(job) : Range{0, 0};
       const int first = int(least<int64_t>(taken.add(tiles.size()), room));
       if (!exists) return;
-      job.widened = {tiles.begin, least(tiles.end, tiles.begin + room - first)};
-      job.first_widened = first;
+      job.dequantised = {tiles.begin, least(tiles.end, tiles.begin + room - first)};
+      job.first_dequantised = first;
     });
-    header_.widened_tiles = int(least<int64_t>(taken.total, room));
+    header_.dequantised_tiles = int(least<int64_t>(taken.total, room));
   }
 
   // A member also sees all the keys before its own.

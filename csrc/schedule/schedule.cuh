@@ -5,6 +5,7 @@
 // kernel adds up the parts of each row, whichever kernel made them.
 #pragma once
 
+#include "base/params.h"
 #include "schedule/job.cuh"
 
 namespace quire {
@@ -59,7 +60,7 @@ struct alignas(16) Header {
   unsigned needed;  // A bit for each phase that has work.
   int tokens;       // Rows of q from here on are padding.
   int jobs[kPhases], slots[kPhases];
-  int prefill_blocks, widened_tiles, member_tokens;
+  int prefill_blocks, dequantised_tiles, member_tokens;
   unsigned prefill_pieces;
   unsigned claimed;  // Prefill's queue; wraps to 0 with the last claim of each launch.
   const int *cu_seqlens_q, *cu_seqlens_k;  // Null if they were faulty to begin with.

@@ -2,7 +2,8 @@
 //
 //   Slots     A tile of rows for each piece of a split unit, so many for each phase.
 //   Carried   Under batch invariance, a tile of rows for each prefill block.
-//   The pool  Dealt out by each plan: widened tiles from its start, and members' rows from its end.
+//   The pool  Dealt out by each plan: dequantised tiles from its start, and members' rows from its
+//   end.
 #pragma once
 
 #include "schedule/schedule.cuh"
@@ -61,13 +62,13 @@ QUIRE_ANYWHERE Token later_token(const Layer& layer, const Token& token, int dow
           token.sums + down * token.parts * pooled_token_floats(layer), token.parts};
 }
 
-// Widened tiles start at the pool's first such boundary.
+// Dequantised tiles start at the pool's first such boundary.
 constexpr int kTileAlignment = 1024;
 
-// The widened tiles of each KV head that fit before `taken` floats at the pool's end.
-QUIRE_ANYWHERE int widened_room(const Layer& layer, int taken) {
+// The dequantised tiles of each KV head that fit before `taken` floats at the pool's end.
+QUIRE_ANYWHERE int dequantised_room(const Layer& layer, int taken) {
   const int bytes = int(sizeof(float)) * (layer.pool_floats - taken) - kTileAlignment;
-  return most(0, bytes) / (layer.kv_heads * layer.prefill().widened_bytes);
+  return most(0, bytes) / (layer.kv_heads * layer.prefill().dequantised_bytes);
 }
 
 // Once the phases' tiles are known. The pool, if it has a use, fills the sums up to `limit` bytes.
@@ -84,7 +85,7 @@ inline void lay_out_sums(Layer& layer, int limit) {
   }
   layer.first_pooled = carried_sums(layer, layer.invariant ? prefill_blocks : 0, 0, 0);
   const int spare = most(0, limit / int(sizeof(float)) - layer.first_pooled);
-  layer.pool_floats = layer.shares || layer.widens ? spare / kRowHeader * kRowHeader : 0;
+  layer.pool_floats = layer.shares || layer.dequantises ? spare / kRowHeader * kRowHeader : 0;
 }
 
 }  // namespace quire

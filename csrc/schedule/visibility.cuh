@@ -1,6 +1,7 @@
 // Which keys a query sees. The planner, the loaders and the masks all ask here.
 #pragma once
 
+#include "base/layer.h"
 #include "base/math.cuh"
 
 namespace quire {

@@ -6,9 +6,10 @@ from pathlib import Path
 CSRC = Path(__file__).parents[2] / "csrc"
 LAYERS = [
     {"host"},
-    {"deep"},
+    {"split_d"},
     {"decode", "latent", "prefill"},
     {"attention"},
+    {"formats"},
     {"cache"},
     {"schedule"},
     {"ptx"},

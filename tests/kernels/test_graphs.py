@@ -228,7 +228,7 @@ def test_inputs_written_late_by_the_kernel_before(gpu_tier, write_late):
 @pytest.mark.parametrize(
     ("queries", "kv"),
     [((1, 1), None), ((1, 40), None), ((6, 6), None), ((1, 100), E4M3)],
-    ids=["decode", "mixed", "prefill", "widened"],
+    ids=["decode", "mixed", "prefill", "dequantised"],
 )
 @pytest.mark.parametrize("name", ["block_table", "q", "k", "v"])
 def test_reading_ahead_changes_nothing(gpu_tier, write_late, name, queries, kv):

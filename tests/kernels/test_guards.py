@@ -15,7 +15,7 @@ DECODE = Case([(1, 40), (1, 50), (1, 33)], (4, 2), spare_columns=0)
 SPECULATIVE = DECODE.but(requests=[(1, 40), (2, 50), (1, 33)])
 PREFILL = DECODE.but(requests=[(20, 40), (40, 50), (1, 33)])
 UNPAGED = PREFILL.but(block_size=None)
-WIDENED = PREFILL.but(heads=(64, 1), head_size=64, kv=E4M3)  # Its keys pass through scratch.
+DEQUANTISED = PREFILL.but(heads=(64, 1), head_size=64, kv=E4M3)  # Its keys pass through scratch.
 PAGES = 12  # In the pools of the paged cases.
 
 # The case, the tensor and index to spoil, its bad value, and the fault's first three fields.
@@ -26,8 +26,8 @@ FAULTS = [
         for column, value in ((0, -1), (2, PAGES), (3, INT_MAX), (1, INT_MIN))
     ),
     (PREFILL.but(kv=NVFP4), "block_table", (1, 3), PAGES, ("block_id", 1, 3)),
-    (WIDENED, "block_table", (1, 2), -3, ("block_id", 1, 2)),
-    (WIDENED, "seqused_k", 1, 65, ("kv_length", 1, -1)),
+    (DEQUANTISED, "block_table", (1, 2), -3, ("block_id", 1, 2)),
+    (DEQUANTISED, "seqused_k", 1, 65, ("kv_length", 1, -1)),
     (DECODE.but(kv=E4M3), "block_table", (1, 0), -7, ("block_id", 1, 0)),
     (PREFILL.but(block_size=64), "block_table", (1, 0), 5, ("block_id", 1, 0)),
     *(
@@ -214,7 +214,7 @@ def test_a_bad_slot_writes_nothing(tier, kv, slot):
     assert changed_slots() == {(5,)}
 
 
-@pytest.mark.parametrize("case", [DECODE, PREFILL, WIDENED], ids=["decode", "prefill", "widened"])
+@pytest.mark.parametrize("case", [DECODE, PREFILL, DEQUANTISED], ids=["decode", "prefill", "dequantised"])
 def test_a_page_past_the_limit_is_a_fault(tier, case):
     layer = Layer(case, tier.place)
     highest = int(layer.tensors["block_table"][layer.tensors["block_table"] < PAGES].max())

@@ -13,7 +13,13 @@ pytestmark = pytest.mark.parametrize("tier", ["sim-hopper", "sim-portable"], ind
 @pytest.mark.parametrize("requests", [[(1, 20)], [(1, 900)], [(1, 900), (40, 900)]])
 def test_attention_releases_its_successor_only_after_waiting(tier, requests):
     Case(requests, padding=2).check(tier)
-    assert not simulator.last_kernel_released_early()
+    assert not simulator.released_early()
+
+
+def test_an_early_release_shows(tier):
+    """Decode makes one, since Quire's own merge follows it."""
+    Case([(1, 900)]).check(tier)
+    assert simulator.released_early(back=1)
 
 
 def test_the_writer_releases_its_successor_only_after_waiting(tier):
@@ -21,4 +27,4 @@ def test_the_writer_releases_its_successor_only_after_waiting(tier):
     x = torch.ones(2, 2, 128, dtype=BF16)
     with tier.serving():
         write_kv_cache(x, x, k, v, torch.tensor([3, -1]))
-    assert not simulator.last_kernel_released_early()
+    assert not simulator.released_early()

@@ -29,9 +29,9 @@ def load():
     return module
 
 
-def last_kernel_released_early():
-    """Whether it would have let the next kernel start before the one ahead of it had ended."""
-    return bool(CDLL(load().__file__).last_kernel_released_early())
+def released_early(back=0):
+    """Whether the kernel `back` before the last let the next start before it had waited itself."""
+    return bool(CDLL(load().__file__).released_early(back))
 
 
 @cache

@@ -67,6 +67,6 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-extern "C" [[gnu::visibility("default")]] int last_kernel_released_early() {
-  return sim::released_early();
+extern "C" [[gnu::visibility("default")]] int released_early(int back) {
+  return sim::released_early(back);
 }

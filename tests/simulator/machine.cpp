@@ -67,7 +67,8 @@ const char* const seed = getenv("QUIRE_TEST_SEED");
 std::minstd_rand random(seed ? atoi(seed) : 1);
 std::string failure;
 uint64_t blocks_run = 0;
-bool awaited_predecessor, released_before_waiting;
+bool awaited_predecessor;
+uint64_t early_releases;  // A bit for each kernel, with the last one's lowest.
 
 Thread& self() { return threads[current]; }
 
@@ -222,7 +223,7 @@ std::string run_grid(int blocks, int size, int count, int shared_bytes,
                      const std::function<void()>& kernel) {
   gridDim = blocks, blockDim = count, body = &kernel;
   failure.clear();
-  awaited_predecessor = released_before_waiting = false;
+  awaited_predecessor = false, early_releases <<= 1;
   const bool backwards = coin();
   for (int i = 0; i < blocks; i += size) {
     run_cluster(backwards ? blocks - size - i : i, size, shared_bytes);
@@ -265,9 +266,9 @@ void later(std::function<void()> event) { cluster.events.push_back(std::move(eve
 
 void note_predecessor_awaited() { awaited_predecessor = block->awaited = true; }
 
-void note_successor_released() { released_before_waiting |= !block->awaited; }
+void note_successor_released() { early_releases |= !block->awaited; }
 
-bool released_early() { return released_before_waiting; }
+bool released_early(int back) { return early_releases >> back & 1; }
 
 uint32_t shared_offset(const void* pointer, int bytes, int alignment) {
   const int64_t offset = static_cast<const char*>(pointer) - shared_memory;

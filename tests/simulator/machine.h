@@ -51,8 +51,8 @@ void later(std::function<void()> event);
 void note_predecessor_awaited();
 void note_successor_released();
 
-// Whether a block of the last kernel released its successor before it had waited.
-bool released_early();
+// Whether a block of the kernel `back` before the last released its successor before it had waited.
+bool released_early(int back);
 
 extern char* shared_memory;  // The running block's.
 

@@ -21,7 +21,7 @@ DEFAULT_DTYPES = (
 )
 
 _HEADERS = {
-    "hopper::Deep": "deep/kernel.cuh",
+    "hopper::SplitD": "split_d/kernel.cuh",
     "hopper::Prefill": "prefill/hopper/kernel.cuh",
     "hopper::NarrowPrefill": "prefill/hopper/kernel.cuh",
     "portable::Prefill": "prefill/portable.cuh",
@@ -82,7 +82,7 @@ def _templates(variant: Variant, entry: str, tier: str) -> list[str]:
     if tier == "hopper":
         plain = entry in QUERY_DTYPES
         if not isinstance(variant, PrefillVariant) or (plain and variant.headsize == 512):
-            return ["hopper::Deep"]
+            return ["hopper::SplitD"]
         if plain and variant.headsize == 192 and not variant.paged:
             return ["hopper::Prefill", "hopper::NarrowPrefill"]
     return [f"{tier}::{_kind(variant)}"]

@@ -68,14 +68,14 @@ class Launcher:
         for kernel in filter(None, kernels.values()):
             layer.add_phase(kernel.index, device.index, device.sm_count, long_queries)
         layer.shares = can_share(spec) and kernels["prefill"] is not None
-        layer.widens = layer.prefill.widened_bytes > 0 and max_seqlen_q > MAX_DECODE_QUERIES
+        layer.dequantises = layer.prefill.dequantised_bytes > 0 and max_seqlen_q > MAX_DECODE_QUERIES
         layer.lay_out(SUMS_LIMIT)
         self.header_bytes = module.HEADER_BYTES
         self.sums_bytes = 4 * (layer.first_pooled + layer.pool_floats)
 
         # Equal signatures mean equal tiles, so one layer can follow another's schedule.
         shape = spec.num_heads, spec.num_kv_heads, spec.head_size_v, spec.column_keys, spec.reach
-        uses = layer.invariant, layer.shares, layer.widens, long_queries, self.sums_bytes
+        uses = layer.invariant, layer.shares, layer.dequantises, long_queries, self.sums_bytes
         identity = repr((shape, uses, self._kernels, device.sm_count)).encode()
         layer.signature = self.signature = zlib.crc32(identity) >> 1 | 1
 

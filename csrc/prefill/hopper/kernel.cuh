@@ -44,7 +44,7 @@ struct Prefill : Config<Variant, T, Format, kWidest> {
   using Base = Config<Variant, T, Format, kWidest>;
   static constexpr const char* kTier = "hopper";
   static constexpr bool kConfined = true;
-  using Widening = Widen<Base>;
+  using Dequantising = Dequantise<Base>;
 
   static auto entry() { return prefill<Base>; }
 

@@ -7,11 +7,24 @@
 
 namespace quire::hopper {
 
+// A block's warpgroups, and the registers of a thread of each.
+struct Roles {
+  int producers, producer_registers, consumers, consumer_registers;
+  bool hold_queries;  // Whether the consumers' registers have room for Q.
+};
+
+// Over a 16-bit cache. At head size 64 a softmax takes longer than its two products, so three
+// consumers take turns.
+constexpr Roles tma_roles(int depth) {
+  return depth == 64 ? Roles{1, 32, 3, 160, false} : Roles{1, 40, 2, 232, depth <= 128};
+}
+
 // Tiles of a power of two keys, so that a page of 32 or more is a few large TMA boxes.
 template <int kDepth, int kColumns>
 struct StandardPolicy {
   static constexpr int kKeys = kColumns <= 128 ? 128 : 64;
   static constexpr int kStages = kDepth <= 64 ? 3 : 2;
+  static constexpr Roles kRoles = tma_roles(kDepth);
 
   static QUIRE_ANYWHERE int box_keys(const Layer& layer) {
     return layer.block_size ? even_factor(layer.block_size, kKeys) : kKeys;
@@ -24,6 +37,7 @@ template <int kDepth>
 struct B16Policy {
   static constexpr int kKeys = kDepth <= 128 ? 128 : kDepth <= 192 ? 112 : 80;
   static constexpr int kStages = kDepth <= 128 ? 3 : 2;
+  static constexpr Roles kRoles = tma_roles(kDepth);
 
   static QUIRE_ANYWHERE int box_keys(const Layer&) { return 16; }
 };
@@ -33,6 +47,9 @@ template <int kDepth>
 struct StagedPolicy {
   static constexpr int kKeys = kDepth <= 128 ? 128 : kDepth <= 256 ? 64 : 16;
   static constexpr int kStages = 2;
+  // Dequantising is slower than multiplying, so it gets two groups where the sums leave registers.
+  static constexpr Roles kRoles =
+      kDepth <= 128 ? Roles{2, 56, 2, 200, kDepth == 64} : Roles{1, 72, 2, 216, false};
 };
 
 // A block sums up to `kWidest` value columns.
@@ -49,29 +66,22 @@ struct Config {
       kStaged, StagedPolicy<kDepth>,
       std::conditional_t<Variant::kB16, B16Policy<kDepth>, StandardPolicy<kDepth, kColumns>>>;
 
-  // At head size 64 a softmax takes longer than its two products, so three consumers take turns.
-  static constexpr int kConsumers = kDepth == 64 && !kStaged ? 3 : 2;
-  // Converting is slower than multiplying, so it gets two groups where the sums leave registers.
-  static constexpr int kProducers = kStaged && kDepth <= 128 ? 2 : 1;
+  static constexpr Roles kRoles = Policy::kRoles;
+  static constexpr int kProducers = kRoles.producers, kConsumers = kRoles.consumers;
   static constexpr int kGroups = kProducers + kConsumers, kThreads = 128 * kGroups;
   static constexpr int kRows = 64 * kConsumers, kKeys = Policy::kKeys;
 
   static constexpr int kTileCycles = cost::hopper_tile(kRows, kKeys, kDepth + kColumns, kStaged);
   static constexpr float kGain = Format::template kGain<T>;
 
-  static constexpr int kProducerRegisters = kConsumers == 3   ? 32
-                                            : kProducers == 2 ? 56
-                                            : kStaged         ? 72
-                                                              : 40;
-  static constexpr int kRegisters =
-      512 / kGroups / 8 * 8 * kGroups;  // Of one thread of each group.
-  static constexpr int kConsumerRegisters =
-      (kRegisters - kProducers * kProducerRegisters) / kConsumers / 8 * 8;
-  static_assert(kProducers * kProducerRegisters + kConsumers * kConsumerRegisters == kRegisters,
+  static constexpr int kProducerRegisters = kRoles.producer_registers;
+  static constexpr int kConsumerRegisters = kRoles.consumer_registers;
+  static_assert(kProducers * kProducerRegisters + kConsumers * kConsumerRegisters ==
+                    512 / kGroups / 8 * 8 * kGroups,
                 "the roles share out exactly what the block starts with");
 
-  // The type of the second product. FP8 widens to fp16 in one instruction a pair, and to bf16 in
-  // four.
+  // The type of the second product. FP8 dequantises to fp16 in one instruction a pair, and to bf16
+  // in four.
   using Weight = std::conditional_t<kStaged && !Format::kBlockScaled, Fp16, T>;
 
   using Key = KeyType<T, Format>;  // And that of the first.
@@ -82,8 +92,7 @@ struct Config {
                              4 * kProducers, Operand::kValues>;
 
   // Queries that are not held in registers keep their tile busy until the end of a piece.
-  static constexpr bool kHoldsQueries =
-      kDepth <= 128 && kConsumers == 2 && (kDepth == 64 || kConsumerRegisters >= 232);
+  static constexpr bool kHoldsQueries = kRoles.hold_queries;
   static constexpr int kQueryStages = kDepth == 64 && !kHoldsQueries ? 2 : 1;
   static constexpr int kPieces = 4;  // Consumers hold two, and producers run ahead.
 
@@ -92,13 +101,14 @@ struct Config {
   using KvRing = Ring<Policy::kStages>;
   using PieceRing = Ring<kPieces, Leaves::kEveryLane>;
 
-  // Whether tiles may come widened already; see widen.cuh. Value columns must be in one part.
-  static constexpr bool kWidens = kStaged && kDepth <= kMaxColumns;
-  struct WidenedTile {
+  // Whether tiles may come dequantised already; see dequantise.cuh. Value columns must be in one
+  // part.
+  static constexpr bool kDequantises = kStaged && kDepth <= kMaxColumns;
+  struct DequantisedTile {
     Tile<kKeys, kDepth> k;
     Tile<kKeys, kColumns> v;
   };
-  static constexpr int kWidenedBytes = kWidens ? sizeof(WidenedTile) : 0;
+  static constexpr int kDequantisedBytes = kDequantises ? sizeof(DequantisedTile) : 0;
 
   struct Shared {
     QueryTile q[kQueryStages];

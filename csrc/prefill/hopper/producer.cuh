@@ -2,9 +2,9 @@
 // while the consumers finish the last.
 #pragma once
 
+#include "prefill/hopper/dequantise.cuh"
 #include "prefill/hopper/policy.cuh"
 #include "prefill/hopper/query_loader.cuh"
-#include "prefill/hopper/widen.cuh"
 #include "ptx/tma.cuh"
 #include "schedule/queue.cuh"
 
@@ -145,11 +145,11 @@ class Producer {
 
   // Loads a piece's first tiles from the pool, if they are there, and returns their end.
   // Each warp brings an equal part of each.
-  QUIRE_DEVICE int load_widened(const Piece& piece) {
-    if (!params_.layer.widens) return piece.tiles.begin;
+  QUIRE_DEVICE int load_dequantised(const Piece& piece) {
+    if (!params_.layer.dequantises) return piece.tiles.begin;
     const Job& job = Schedule(params_).jobs[piece.place];
-    if (!job.widened.holds(piece.tiles.begin, 1)) return piece.tiles.begin;
-    const int end = least(job.widened.end, piece.tiles.end);
+    if (!job.dequantised.holds(piece.tiles.begin, 1)) return piece.tiles.begin;
+    const int end = least(job.dequantised.end, piece.tiles.end);
     const auto load = [&](const auto& from, auto& tiles, KvRing& ring, Cursor& at) {
       constexpr int kBytes = sizeof(from) / (4 * Config::kProducers);
       ring.await_empty(at);
@@ -163,11 +163,12 @@ class Producer {
       at.advance();
     };
     if (warp_ == 1) queries_.load(piece);
-    const auto* widened = &widened_tile<Config>(params_, job, piece.kv_head, piece.tiles.begin);
+    const auto* dequantised =
+        &dequantised_tile<Config>(params_, job, piece.kv_head, piece.tiles.begin);
 #pragma unroll 1
-    for (int tile = piece.tiles.begin; tile < end; ++tile, widened += params_.layer.kv_heads) {
-      load(widened->k, shared_.k, shared_.k_ring, k_at_);
-      load(widened->v, shared_.v, shared_.v_ring, v_at_);
+    for (int tile = piece.tiles.begin; tile < end; ++tile, dequantised += params_.layer.kv_heads) {
+      load(dequantised->k, shared_.k, shared_.k_ring, k_at_);
+      load(dequantised->v, shared_.v, shared_.v_ring, v_at_);
     }
     return end;
   }
@@ -178,7 +179,7 @@ class Producer {
       visit(shared_.k_copy, shared_.k, shared_.k_ring, k_at_);
       visit(shared_.v_copy, shared_.v, shared_.v_ring, v_at_);
     };
-    const int first = Config::kWidens ? load_widened(piece) : piece.tiles.begin;
+    const int first = Config::kDequantises ? load_dequantised(piece) : piece.tiles.begin;
     if (first == piece.tiles.end) return;
 
     typename Config::KeyCopy::Pages pages(params_, piece, first, warp_);

@@ -1,17 +1,17 @@
 // Brings a piece's rows of queries into shared memory, as the keys' rows lie there.
 #pragma once
 
-#include "deep/policy.cuh"
+#include "split_d/policy.cuh"
 
 namespace quire::hopper {
 
-// For the whole scorer. Eight lanes copy a row, and rows that do not exist are zeros.
+// For the whole score consumer. Eight lanes copy a row, and rows that do not exist are zeros.
 template <class Config>
 QUIRE_DEVICE void start_queries(const AttentionParams& params, const Piece& piece,
                                 typename Config::Queries& tile) {
   using Variant = typename Config::Variant;
   const Layer& layer = params.layer;
-  const int thread = Relay::thread(), own = thread % 8;
+  const int thread = BufferBarrier::thread(), own = thread % 8;
 #pragma unroll 1
   for (int row = thread / 8; row < tile.kRows; row += 16) {
     const QueryRow query(layer.phases[Variant::kPhase], piece, Config::first_row(0) + row);
@@ -35,11 +35,12 @@ QUIRE_DEVICE void start_queries(const AttentionParams& params, const Piece& piec
   ptx::commit_copies();
 }
 
-// Widening puts the even ones of each 16 FP8 columns before the odd ones, so queries follow suit.
+// Dequantising puts the even ones of each 16 FP8 columns before the odd ones, so queries follow
+// suit.
 template <class Config>
 QUIRE_DEVICE void shuffle_queries(typename Config::Queries& tile) {
   constexpr int kPairs = (Config::kScaled ? Config::kColumns : Config::kDepth) / 16;
-  const int thread = Relay::thread();
+  const int thread = BufferBarrier::thread();
   __syncwarp();
 #pragma unroll 1
   for (int row = thread / 8; row < tile.kRows; row += 16) {
@@ -61,7 +62,7 @@ QUIRE_DEVICE void await_queries(typename Config::Queries& tile) {
   ptx::await_copies<0>();
   if constexpr (kQuantised<typename Config::Format>) shuffle_queries<Config>(tile);
   ptx::fence_async_proxy();
-  Relay::meet_scorer();
+  BufferBarrier::meet_scores();
 }
 
 }  // namespace quire::hopper

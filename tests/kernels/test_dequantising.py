@@ -1,4 +1,4 @@
-"""Hopper prefill over a quantised cache, where widely read tiles are widened once, in the pool."""
+"""Hopper prefill over a quantised cache, where widely read tiles are dequantised once, in the pool."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from vllm_plugin.runtime import launch
 
 pytestmark = pytest.mark.parametrize("tier", ["sim-hopper", "cuda-hopper"], indirect=True)
 
-# Two requests that are worth widening, among others that are not.
+# Two requests that are worth dequantising, among others that are not.
 STEP = Case([(1, 200), (70, 420), (5, 300), (0, 0), (66, 150)], (64, 2), kv=E4M3, lse=True)
 
 
@@ -26,10 +26,10 @@ def limit(monkeypatch):
     launch._cached_launcher.cache_clear()
 
 
-def widened(layer):
+def dequantised(layer):
     """How many tiles of each request the plan puts into the pool."""
     jobs = Schedule(layer.plan()).prefills
-    sizes = {job.rows.first.request: job.widened.end - job.widened.begin for job in jobs}
+    sizes = {job.rows.first.request: job.dequantised.end - job.dequantised.begin for job in jobs}
     return {index: size for index, size in sizes.items() if size}
 
 
@@ -48,10 +48,10 @@ def widened(layer):
     ],
     ids=label,
 )
-def test_widened_tiles_against_the_oracle(tier, changes):
+def test_dequantised_tiles_against_the_oracle(tier, changes):
     layer = Layer(STEP.but(**changes), tier.place)
     layer.assert_right(*layer.run(tier))
-    assert widened(layer).keys() == {1, 4}
+    assert dequantised(layer).keys() == {1, 4}
 
 
 @pytest.mark.parametrize("kv", [E4M3, NVFP4], ids=label)
@@ -61,11 +61,11 @@ def test_any_room_gives_the_same_bits(tier, limit, monkeypatch, kv, invariant):
     layer = Layer(STEP.but(kv=kv, head_size=64), tier.place)
     limit(0)
     expected, _ = layer.run(tier)
-    assert widened(layer) == {}
+    assert dequantised(layer) == {}
     bare = layer.plan().launcher
     for room, tiles in [(3, {1: 3}), (5, {1: 4, 4: 1}), (9, {1: 4, 4: 2})]:
-        limit(bare.sums_bytes + 1024 + room * 2 * bare.layer.prefill.widened_bytes)
-        assert widened(layer) == tiles
+        limit(bare.sums_bytes + 1024 + room * 2 * bare.layer.prefill.dequantised_bytes)
+        assert dequantised(layer) == tiles
         assert_same_bits(layer.run(tier)[0], expected)
 
 

@@ -1,12 +1,12 @@
 // Attention over 512 value columns for sm_90a: latent layers, and prefill at head size 512. Their
-// sums fill two warpgroups' registers, so a third scores for both. See docs/deep.md.
+// sums fill two warpgroups' registers, so a third scores for both. See docs/split-d.md.
 #pragma once
 
-#include "deep/across/scorer.cuh"
-#include "deep/across/summer.cuh"
-#include "deep/down/scorer.cuh"
-#include "deep/down/summer.cuh"
-#include "deep/loader.cuh"
+#include "split_d/across/score_consumer.cuh"
+#include "split_d/across/value_consumer.cuh"
+#include "split_d/down/score_consumer.cuh"
+#include "split_d/down/value_consumer.cuh"
+#include "split_d/producer.cuh"
 
 namespace quire::hopper {
 
@@ -17,15 +17,17 @@ QUIRE_DEVICE void take_registers() {
 }
 
 template <class Config>
-__global__ void __maxnreg__(Config::kRegisters) deep(const __grid_constant__ MappedParams mapped) {
+__global__ void __maxnreg__(Config::kRegisters)
+    split_d(const __grid_constant__ MappedParams mapped) {
   const AttentionParams& params = mapped.attention;
   auto& shared = ptx::shared_memory<typename Config::Shared>();
   const auto set_up = [&] {
     if (threadIdx.x != 32) return;
     if (Config::kBoxed) ptx::prefetch_map(mapped.k), ptx::prefetch_map(mapped.v);
-    for (auto& ring : shared.parts) ring.init(DeepLoader<Config>::kArrivals, 4 << Config::kPaired);
+    for (auto& ring : shared.parts)
+      ring.init(SplitDProducer<Config>::kArrivals, 4 << Config::kPaired);
     shared.piece_ring.init(1, Config::kThreads / 32);
-    shared.relay.init();
+    shared.buffer_barriers.init();
     ptx::fence_async_proxy();
   };
   if (!shared.queue.enter(params, set_up)) return;
@@ -38,29 +40,31 @@ __global__ void __maxnreg__(Config::kRegisters) deep(const __grid_constant__ Map
   constexpr bool kAcross = Config::kAcross;
   const int group = warp_id() / 4;
   if (group == 0) {
-    take_registers<Config, Config::kLoaderRegisters>();
-    DeepLoader<Config>(mapped, shared).run();
+    take_registers<Config, Config::kProducerRegisters>();
+    SplitDProducer<Config>(mapped, shared).run();
   } else if (group == 1) {
-    take_registers<Config, Config::kScorerRegisters>();
+    take_registers<Config, Config::kScoreRegisters>();
     attend_all(
-        std::conditional_t<kAcross, across::Scorer<Config>, down::Scorer<Config>>(params, shared));
+        std::conditional_t<kAcross, across::ScoreConsumer<Config>, down::ScoreConsumer<Config>>(
+            params, shared));
     shared.queue.end();
   } else {
-    take_registers<Config, Config::kSummerRegisters>();
+    take_registers<Config, Config::kValueRegisters>();
     attend_all(
-        std::conditional_t<kAcross, across::Summer<Config>, down::Summer<Config>>(params, shared));
+        std::conditional_t<kAcross, across::ValueConsumer<Config>, down::ValueConsumer<Config>>(
+            params, shared));
   }
   if constexpr (Config::kPaired) ptx::sync_pair();  // The other block may still be arriving here.
 }
 
 template <class Variant, class T, class Format>
-struct Deep : DeepConfig<Variant, T, Format> {
-  using Base = DeepConfig<Variant, T, Format>;
+struct SplitD : SplitDConfig<Variant, T, Format> {
+  using Base = SplitDConfig<Variant, T, Format>;
   static constexpr const char* kTier = "hopper";
   static constexpr bool kConfined = true;
-  static constexpr int kWidenedBytes = 0;
+  static constexpr int kDequantisedBytes = 0;
 
-  static auto entry() { return deep<Base>; }
+  static auto entry() { return split_d<Base>; }
 
   static Boxes boxes(const AttentionParams& params) {
     if (!Base::kBoxed) return {};

@@ -1,22 +1,22 @@
-// The scorer of a tile of 64 rows. As in prefill, queries take the long side of the product, so
-// each warp has 16 rows.
+// The score consumer of a tile of 64 rows. As in prefill, queries take the long side of the
+// product, so each warp has 16 rows.
 #pragma once
 
-#include "deep/queries.cuh"
 #include "prefill/hopper/products.cuh"
+#include "split_d/queries.cuh"
 
 namespace quire::hopper::down {
 
 template <class Config>
-class Scorer {
+class ScoreConsumer {
   using T = typename Config::T;
   using Fragment = QueriesDown<1>;
   using RowSoftmax = Softmax<Config, Fragment>;
   static constexpr int kKeys = Config::kKeys, kParts = ceil_div(Config::kDepth, kPartColumns);
 
  public:
-  QUIRE_DEVICE Scorer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), relay_(shared.relay), warp_(warp_id() % 4) {}
+  QUIRE_DEVICE ScoreConsumer(const AttentionParams& params, typename Config::Shared& shared)
+      : params_(params), shared_(shared), barrier_(shared.buffer_barriers), warp_(warp_id() % 4) {}
 
   QUIRE_DEVICE void attend(const Piece& piece) {
     start_queries<Config>(params_, piece, shared_.q);
@@ -34,14 +34,14 @@ class Scorer {
         softmax.admit(scores, tile * kKeys, [&](int offset) { return absent >> offset & 1; });
         softmax.weigh(scores);
       }
-      relay_.await_free();
+      barrier_.await_free();
       if (has_rows) leave_weights(scores, softmax);
-      relay_.give();
+      barrier_.give();
     }
     softmax.finish();
-    relay_.await_free();
-    shared_.baton.totals[Relay::thread()] = softmax;
-    relay_.give();
+    barrier_.await_free();
+    shared_.buffer.totals[BufferBarrier::thread()] = softmax;
+    barrier_.give();
   }
 
  private:
@@ -57,7 +57,7 @@ class Scorer {
       for (int d = columns.begin; d < columns.end; d += 16)
         ptx::wgmma_shared<T>(scores, q.columns(d), k.columns(d), d > 0);
       ptx::commit_products();
-      // Latent parts but the last are values too, which the summers release.
+      // Latent parts but the last are values too, which the value consumers release.
       if (!Config::kLatent && part > 0)
         ptx::await_products<1>(), Config::leave(shared_.parts[part - 1], at_);
     }
@@ -73,19 +73,19 @@ class Scorer {
   }
 
   QUIRE_DEVICE void leave_weights(const float* weights, const RowSoftmax& softmax) const {
-    const int thread = Relay::thread();
+    const int thread = BufferBarrier::thread();
     QUIRE_UNROLL
     for (int key = 0; key < kKeys; key += 16) {
       uint32_t words[4];
       Fragment::pack<T>(words, weights, 0, key);
-      shared_.baton.weights[key / 16][thread] = {words[0], words[1], words[2], words[3]};
+      shared_.buffer.weights[key / 16][thread] = {words[0], words[1], words[2], words[3]};
     }
-    if (thread % 4 == 0) shared_.baton.shrink[thread / 4] = {softmax.shrink(0), softmax.shrink(1)};
+    if (thread % 4 == 0) shared_.buffer.shrink[thread / 4] = {softmax.shrink(0), softmax.shrink(1)};
   }
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
-  Relay relay_;
+  BufferBarrier barrier_;
   const int warp_;
   typename Config::PartRing::Cursor at_;
 };

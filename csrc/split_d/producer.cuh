@@ -2,12 +2,12 @@
 // tile. TMA copies it if it is 16 live rows of a page; any other is gathered with cp.async.
 #pragma once
 
-#include "deep/policy.cuh"
+#include "split_d/policy.cuh"
 
 namespace quire::hopper {
 
 template <class Config>
-class DeepLoader {
+class SplitDProducer {
   using Variant = typename Config::Variant;
   using Format = typename Config::Format;
   using Lookup = std::conditional_t<Variant::kSparse, SlotLookup, PageLookup<Variant::kPaged>>;
@@ -20,7 +20,7 @@ class DeepLoader {
   // Those that fill a part. Over a list, each lane arrives again when its copies have landed.
   static constexpr int kArrivals = (kEveryLane ? 128 : 4) + !Config::kBoxed * 128;
 
-  QUIRE_DEVICE DeepLoader(const MappedParams& params, typename Config::Shared& shared)
+  QUIRE_DEVICE SplitDProducer(const MappedParams& params, typename Config::Shared& shared)
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
 
   QUIRE_DEVICE void run() {

@@ -1,6 +1,6 @@
-// Widening a quantised tile takes a third as long as multiplying by it. So the tiles that many
-// units read are widened once, by a kernel before prefill, into the pool. The plan chooses
-// them; prefill widens all others as it goes, to the same bits.
+// Dequantising a quantised tile takes a third as long as multiplying by it. So the tiles that many
+// units read are dequantised once, by a kernel before prefill, into the pool. The plan chooses
+// them; prefill dequantises all others as it goes, to the same bits.
 #pragma once
 
 #include "prefill/hopper/policy.cuh"
@@ -8,27 +8,28 @@
 
 namespace quire::hopper {
 
-// The pool's room for a KV head's part of one of a job's `widened` tiles.
+// The pool's room for a KV head's part of one of a job's `dequantised` tiles.
 template <class Config>
-QUIRE_DEVICE typename Config::WidenedTile& widened_tile(const AttentionParams& params,
-                                                        const Job& job, int kv_head, int tile) {
-  using Widened = typename Config::WidenedTile;
-  static_assert(alignof(Widened) == kTileAlignment);
+QUIRE_DEVICE typename Config::DequantisedTile& dequantised_tile(const AttentionParams& params,
+                                                                const Job& job, int kv_head,
+                                                                int tile) {
+  using Dequantised = typename Config::DequantisedTile;
+  static_assert(alignof(Dequantised) == kTileAlignment);
   const auto pool = reinterpret_cast<uintptr_t>(params.sums + params.layer.first_pooled);
   auto* tiles =
-      reinterpret_cast<Widened*>((pool + kTileAlignment - 1) & -uintptr_t(kTileAlignment));
-  const int place = job.first_widened + tile - job.widened.begin;
+      reinterpret_cast<Dequantised*>((pool + kTileAlignment - 1) & -uintptr_t(kTileAlignment));
+  const int place = job.first_dequantised + tile - job.dequantised.begin;
   return tiles[place * params.layer.kv_heads + kv_head];
 }
 
-template <class Widen>
-__global__ void __launch_bounds__(Widen::kThreads, Widen::kBlocksPerSm)
-    widen(const __grid_constant__ AttentionParams params) {
-  Widen::run(params, ptx::shared_memory<typename Widen::Shared>());
+template <class Dequantise>
+__global__ void __launch_bounds__(Dequantise::kThreads, Dequantise::kBlocksPerSm)
+    dequantise(const __grid_constant__ AttentionParams params) {
+  Dequantise::run(params, ptx::shared_memory<typename Dequantise::Shared>());
 }
 
 template <class Config>
-struct Widen {
+struct Dequantise {
   static constexpr int kThreads = 128 * Config::kProducers, kBlocksPerSm = 4;
 
   struct Shared {
@@ -37,7 +38,7 @@ struct Widen {
   };
   static_assert(sizeof(Shared) <= 48 * 1024, "more would have to be reserved");
 
-  static auto entry() { return widen<Widen>; }
+  static auto entry() { return dequantise<Dequantise>; }
 
   // Each warp has strips of its own, so none waits for another.
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
@@ -47,13 +48,13 @@ struct Widen {
     const Schedule schedule(params);
     const Header header = *schedule.header;
     const Job* jobs = schedule.jobs + header.jobs[kDecode];
-    const int count = schedule_fits(params, header) ? header.widened_tiles * layer.kv_heads : 0;
+    const int count = schedule_fits(params, header) ? header.dequantised_tiles * layer.kv_heads : 0;
     const int warp = warp_id();
 
     for (int index = blockIdx.x; index < count; index += gridDim.x) {
       const int place = layer.kv_heads.quotient(index), kv_head = index - place * layer.kv_heads;
-      const Job& job = jobs[find_job(jobs, header.jobs[kPrefill], &Job::first_widened, place)];
-      const int tile = job.widened.begin + place - job.first_widened;
+      const Job& job = jobs[find_job(jobs, header.jobs[kPrefill], &Job::first_dequantised, place)];
+      const int tile = job.dequantised.begin + place - job.first_dequantised;
       Piece piece;
       make_unit<Config::Variant::kMayGroup>(piece, params, layer.prefill(), job,
                                             kv_head * layer.prefill().head_tiles);
@@ -65,7 +66,7 @@ struct Widen {
       shared.v.fetch(params, piece, pages, warp);
       ptx::commit_copies();
       ptx::await_copies<0>();
-      auto& target = widened_tile<Config>(params, job, kv_head, tile);
+      auto& target = dequantised_tile<Config>(params, job, kv_head, tile);
       shared.k.land(target.k, warp);
       shared.v.land(target.v, warp);
     }

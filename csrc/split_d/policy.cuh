@@ -1,12 +1,12 @@
-// The shape of a deep block: what its roles hold, and the shared memory through which they meet.
+// The shape of a split-D block: what its roles hold, and the shared memory through which they meet.
 #pragma once
 
-#include "deep/relay.cuh"
 #include "latent/policy.cuh"
 #include "prefill/hopper/ring.cuh"
 #include "ptx/pair.cuh"
 #include "schedule/cost.cuh"
 #include "schedule/queue.cuh"
+#include "split_d/weights.cuh"
 
 namespace quire::hopper {
 
@@ -14,7 +14,7 @@ namespace quire::hopper {
 constexpr int kPartColumns = 128;
 
 template <class Variant_, class T_, class Format_>
-struct DeepConfig {
+struct SplitDConfig {
   using Variant = Variant_;
   using T = T_;
   using Format = Format_;
@@ -23,7 +23,7 @@ struct DeepConfig {
   static constexpr bool kScaled = std::is_same_v<Format, DsMla>;
   static constexpr float kGain = 1;
 
-  // Whether queries take the short side of the products. Only then can keys be widened in
+  // Whether queries take the short side of the products. Only then can keys be dequantised in
   // registers.
   static constexpr bool kAcross = Variant::kRows < 64;
   static_assert(kAcross || !kQuantised<Format>);
@@ -49,15 +49,16 @@ struct DeepConfig {
   using Queries = Tile<Variant::kRows, kDepth>;
 
   static constexpr int kTileCycles =
-      cost::deep_tile(Variant::kRows, kKeys, kDepth + kColumns, kQuantised<Format>) << kPaired;
+      cost::split_d_tile(Variant::kRows, kKeys, kDepth + kColumns, kQuantised<Format>) << kPaired;
 
-  // The warpgroups are a loader, a scorer and two summers. A small tile leaves registers for merge
-  // blocks to wait beside it. A large one shares out all that there are, by role.
+  // The warpgroups are a producer, a score consumer and two value consumers. A small tile leaves
+  // registers for merge blocks to wait beside it. A large one shares out all that there are, by
+  // role.
   static constexpr int kThreads = 512;
   static constexpr bool kLarge = !kAcross || (kQuantised<Format> && kRows > 16);
   static constexpr int kRegisters = kLarge ? 128 : kScaled ? 112 : 96;
-  static constexpr int kLoaderRegisters = 56, kSummerRegisters = kAcross ? 144 : 176;
-  static constexpr int kScorerRegisters = 512 - kLoaderRegisters - 2 * kSummerRegisters;
+  static constexpr int kProducerRegisters = 56, kValueRegisters = kAcross ? 144 : 176;
+  static constexpr int kScoreRegisters = 512 - kProducerRegisters - 2 * kValueRegisters;
 
   // An fp8_ds_mla scale covers one part of a key. Its values times it would not fit bfloat16, so it
   // multiplies that part's scores and weights instead.
@@ -70,7 +71,7 @@ struct DeepConfig {
   struct Shared {
     Queries q;
     Rows rows[kStages];
-    std::conditional_t<kAcross, AcrossBaton<kRows, kWeightSets>, DownBaton> baton;
+    std::conditional_t<kAcross, AcrossBuffer<kRows, kWeightSets>, DownBuffer> buffer;
     float scales[kScaled ? kStages : 1][kWeightSets][kKeys];
     alignas(8) uint16_t absent[kStages][kKeys / kStripKeys];  // A bit for each gap in a list.
     Piece pieces[kPieces];
@@ -78,7 +79,7 @@ struct DeepConfig {
 
     PartRing parts[kParts];
     PieceRing piece_ring;
-    Relay::Barriers relay;
+    BufferBarrier::Barriers buffer_barriers;
   };
   static constexpr int kSharedBytes = sizeof(Shared);
   static_assert(kSharedBytes <= 227 * 1024);
@@ -87,7 +88,7 @@ struct DeepConfig {
     return {part * kPartColumns, least((part + 1) * kPartColumns, kWidth)};
   }
 
-  // Of a warp of the scorer or a summer, with queries down the products.
+  // Of a warp of the score consumer or a value consumer, with queries down the products.
   static QUIRE_DEVICE int first_row(int warp) {
     return kPaired * (blockIdx.x % 2) * 64 + warp % 4 * 16;
   }
@@ -96,14 +97,14 @@ struct DeepConfig {
     return first_row(warp) < piece.rows.tokens * params.layer.phases[Variant::kPhase].heads;
   }
 
-  // Waits for a part. The loader does not wait for what it gathers from a list, so the fence
+  // Waits for a part. The producer does not wait for what it gathers from a list, so the fence
   // between those copies and wgmma is the reader's.
   static QUIRE_DEVICE void enter(PartRing& part, typename PartRing::Cursor at) {
     part.await_full(at);
     if constexpr (!kBoxed && !kQuantised<Format>) ptx::fence_async_proxy();
   }
 
-  // Tells the loaders that the warp has read a part.
+  // Tells the producers that the warp has read a part.
   static QUIRE_DEVICE void leave(PartRing& part, typename PartRing::Cursor at) {
     if constexpr (kPaired) {
       if (lane_id() < 2) ptx::arrive_in(lane_id(), part.empty[at.stage]);

@@ -1,22 +1,22 @@
-// A summer of a tile of 64 rows. The weights come to its registers, as the left operand.
+// A value consumer of a tile of 64 rows. The weights come to its registers, as the left operand.
 #pragma once
 
-#include "deep/policy.cuh"
 #include "prefill/hopper/products.cuh"
 #include "prefill/output.cuh"
+#include "split_d/policy.cuh"
 
 namespace quire::hopper::down {
 
 template <class Config>
-class Summer {
+class ValueConsumer {
   using T = typename Config::T;
   using Fragment = QueriesDown<1>;
   static constexpr int kKeys = Config::kKeys, kColumns = Config::kColumns / 2;
   using Part = Tile<kKeys, kPartColumns>;
 
  public:
-  QUIRE_DEVICE Summer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), relay_(shared.relay), warp_(warp_id() - 8) {}
+  QUIRE_DEVICE ValueConsumer(const AttentionParams& params, typename Config::Shared& shared)
+      : params_(params), shared_(shared), barrier_(shared.buffer_barriers), warp_(warp_id() - 8) {}
 
   QUIRE_DEVICE void attend(const Piece& piece) {
     const bool has_rows = Config::has_rows(params_, piece, warp_);
@@ -24,21 +24,21 @@ class Summer {
 #pragma unroll 1
     for (int left = piece.tiles.size(); left > 0; --left, at_.advance()) {
       uint32_t weights[kKeys / 4] = {};
-      relay_.await_given();
+      barrier_.await_given();
       if (has_rows) take_weights(weights), rescale(sums);
-      relay_.free();
+      barrier_.free();
       accumulate(sums, weights);
     }
-    relay_.await_given();
-    auto totals = shared_.baton.totals[Relay::thread()];
-    relay_.free();
+    barrier_.await_given();
+    auto totals = shared_.buffer.totals[BufferBarrier::thread()];
+    barrier_.free();
     const Corner corner = {Config::first_row(warp_), warp_ / 4 * kColumns};
     if (has_rows) write_rows<Config, Fragment>(params_, piece, corner, totals, sums);
   }
 
  private:
   QUIRE_DEVICE void rescale(float (&sums)[kColumns / 2]) const {
-    const float2 shrink = shared_.baton.shrink[Relay::thread() / 4];
+    const float2 shrink = shared_.buffer.shrink[BufferBarrier::thread() / 4];
     if (!__any_sync(~0u, shrink.x != 1 || shrink.y != 1)) [[likely]]
       return;
     QUIRE_UNROLL
@@ -48,7 +48,7 @@ class Summer {
   QUIRE_DEVICE void take_weights(uint32_t (&weights)[kKeys / 4]) const {
     QUIRE_UNROLL
     for (int i = 0; i < kKeys / 4; i += 4) {
-      const uint4 four = shared_.baton.weights[i / 4][Relay::thread()];
+      const uint4 four = shared_.buffer.weights[i / 4][BufferBarrier::thread()];
       weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z,
       weights[i + 3] = four.w;
     }
@@ -63,7 +63,7 @@ class Summer {
     ptx::pin(sums), ptx::pin(weights);
     QUIRE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (!Config::kLatent) Config::enter(rings[i], at_);  // Else the scorer has.
+      if (!Config::kLatent) Config::enter(rings[i], at_);  // Else the score consumer has.
       start_sums<T>(halves[i], weights, parts[i]);
     }
     ptx::await_products<1>(), Config::leave(rings[0], at_);
@@ -73,8 +73,8 @@ class Summer {
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
-  Relay relay_;
-  const int warp_;  // Among both summers' warps.
+  BufferBarrier barrier_;
+  const int warp_;  // Among both value consumers' warps.
   typename Config::PartRing::Cursor at_;
 };
 

@@ -1,4 +1,4 @@
-// FP8 rows as the left operand of wgmma: widened in registers, on their way from shared memory.
+// FP8 rows as the left operand of wgmma: dequantised in registers, on their way from shared memory.
 #pragma once
 
 #include "cache/operands.cuh"
@@ -19,7 +19,7 @@ struct Window {
 
 // An operand for each 16 columns of the window, in the order of StripOperands.
 template <class T, class Format, bool kTransposed, int kSteps, class Rows>
-QUIRE_DEVICE void widen(uint32_t (&operands)[kSteps][4], Window<Rows> window) {
+QUIRE_DEVICE void dequantise(uint32_t (&operands)[kSteps][4], Window<Rows> window) {
   StripOperands<T, Format, 16 * kSteps>::template each<kTransposed>(
       window, [&](int step, const uint32_t (&a)[4]) {
         QUIRE_UNROLL

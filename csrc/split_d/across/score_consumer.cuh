@@ -1,10 +1,10 @@
-// The scorer of a tile of few rows. As in decode, keys take the long side of the product, so each
-// warp has 16 keys of every row.
+// The score consumer of a tile of few rows. As in decode, keys take the long side of the product,
+// so each warp has 16 keys of every row.
 #pragma once
 
-#include "deep/across/widened.cuh"
-#include "deep/queries.cuh"
 #include "prefill/hopper/products.cuh"
+#include "split_d/across/dequantised.cuh"
+#include "split_d/queries.cuh"
 
 namespace quire::hopper::across {
 
@@ -13,18 +13,18 @@ template <class Config>
 struct GroupFragment : QueriesAcross<Config::kRows / 8> {
   using Warp = QueriesAcross<Config::kRows / 8>;
 
-  static QUIRE_DEVICE bool any(bool yes) { return Relay::any_scorer(yes); }
+  static QUIRE_DEVICE bool any(bool yes) { return BufferBarrier::any_score(yes); }
 
   // The warps must have met since the last call, as they do in `any`.
   template <class Combine>
   static QUIRE_DEVICE void across_rows(float (&values)[Warp::kRows], Combine combine) {
-    auto& of = ptx::shared_memory<typename Config::Shared>().baton.of_warps;
+    auto& of = ptx::shared_memory<typename Config::Shared>().buffer.of_warps;
     Warp::across_rows(values, combine);
     QUIRE_UNROLL
     for (int r = 0; r < Warp::kRows; ++r) {
       if (lane_id() < 4) of[threadIdx.x / 32 % 4][Warp::warp_row(r)] = values[r];
     }
-    Relay::meet_scorer();
+    BufferBarrier::meet_scores();
     QUIRE_UNROLL
     for (int r = 0; r < Warp::kRows; ++r) {
       const int row = Warp::warp_row(r);
@@ -34,7 +34,7 @@ struct GroupFragment : QueriesAcross<Config::kRows / 8> {
 };
 
 template <class Config>
-class Scorer {
+class ScoreConsumer {
   using T = typename Config::T;
   using Format = typename Config::Format;
   using Fragment = GroupFragment<Config>;
@@ -42,8 +42,8 @@ class Scorer {
   static constexpr int kScores = Config::kRows / 2, kSets = Config::kWeightSets;
 
  public:
-  QUIRE_DEVICE Scorer(const AttentionParams& params, typename Config::Shared& shared)
-      : params_(params), shared_(shared), relay_(shared.relay), warp_(warp_id() % 4) {}
+  QUIRE_DEVICE ScoreConsumer(const AttentionParams& params, typename Config::Shared& shared)
+      : params_(params), shared_(shared), barrier_(shared.buffer_barriers), warp_(warp_id() % 4) {}
 
   QUIRE_DEVICE void attend(const Piece& piece) {
     start_queries<Config>(params_, piece, shared_.q);
@@ -59,20 +59,21 @@ class Scorer {
         score(scores);
       }
       const uint32_t absent = absent_keys();
-      Config::leave(shared_.parts[Config::kParts - 1], at_);  // The summers release the others.
+      Config::leave(shared_.parts[Config::kParts - 1],
+                    at_);  // The value consumers release the others.
       softmax.admit(scores, tile * Config::kKeys + warp_ * kStripKeys,
                     [&](int offset) { return absent >> offset & 1; });
       softmax.weigh(scores);
-      relay_.await_free();
+      barrier_.await_free();
       leave_weights(scores, softmax);
-      relay_.give();
+      barrier_.give();
     }
-    Relay::meet_scorer();  // Another warp may still be reading the last maxima.
+    BufferBarrier::meet_scores();  // Another warp may still be reading the last maxima.
     softmax.finish();
-    relay_.await_free();
-    leave(shared_.baton.totals.maximum, softmax.maximum);
-    leave(shared_.baton.totals.sum, softmax.sum);
-    relay_.give();
+    barrier_.await_free();
+    leave(shared_.buffer.totals.maximum, softmax.maximum);
+    leave(shared_.buffer.totals.sum, softmax.sum);
+    barrier_.give();
   }
 
  private:
@@ -93,7 +94,7 @@ class Scorer {
     ptx::pin(scores);
   }
 
-  // Each 64 columns are widened while those before them are multiplied.
+  // Each 64 columns are dequantised while those before them are multiplied.
   QUIRE_DEVICE void score_fp8(float (&scores)[kScores]) {
     const Descriptor q(shared_.q, 0);
     float unscaled[kSets][kScores];
@@ -107,9 +108,9 @@ class Scorer {
       if (d % kPartColumns == 0) Config::enter(shared_.parts[part], at_);
       if (d >= 128) ptx::await_products<1>();
       if (d < Config::kColumns) {
-        widen<T, Format, false>(keys, window);
+        dequantise<T, Format, false>(keys, window);
       } else {
-        widen<T, typename Config::Rotary, false>(keys, window);
+        dequantise<T, typename Config::Rotary, false>(keys, window);
       }
       ptx::begin_products();
       QUIRE_UNROLL
@@ -156,26 +157,26 @@ class Scorer {
     for (int n = 0; n < kSets * kScores; n += 2) {
       const int set = n / kScores, i = n % kScores;
       uint4* keys =
-          shared_.baton.weights[set].chunk(i / 4 * 8 + lane_id() / 4, 2 * warp_ + i / 2 % 2);
+          shared_.buffer.weights[set].chunk(i / 4 * 8 + lane_id() / 4, 2 * warp_ + i / 2 % 2);
       reinterpret_cast<uint32_t*>(keys)[lane_id() % 4] = words[set][i / 2];
     }
     float shrink[Fragment::kRows];
     QUIRE_UNROLL
     for (int r = 0; r < Fragment::kRows; ++r) shrink[r] = softmax.shrink(r);
-    leave(shared_.baton.shrink, shrink);
+    leave(shared_.buffer.shrink, shrink);
     ptx::fence_async_proxy();
   }
 
   // The first four threads have every row between them.
   static QUIRE_DEVICE void leave(float* to, const float (&of_rows)[Fragment::kRows]) {
-    if (Relay::thread() >= 4) return;
+    if (BufferBarrier::thread() >= 4) return;
     QUIRE_UNROLL
     for (int r = 0; r < Fragment::kRows; ++r) to[Fragment::warp_row(r)] = of_rows[r];
   }
 
   const AttentionParams& params_;
   typename Config::Shared& shared_;
-  Relay relay_;
+  BufferBarrier barrier_;
   const int warp_;
   typename Config::PartRing::Cursor at_;
 };
