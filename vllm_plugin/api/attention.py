@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..catalog.selection import LONG_QUERY
-from ..core import checks, scalars
+from ..core import checks, scalars, views
 from ..core.call import Batch, Call
 from ..core.spec import FP8_DTYPES, MAX_LENGTH, MAX_REQUESTS, AttentionSpec
 from ..runtime import fallback, schedule, validation
@@ -150,6 +150,7 @@ def run_attention(
     sees no key. With `output_scale`, the output is E4M3 and holds the result over that scale.
     """
     spec, batch, device = plan.spec, plan.batch, plan.device
+    format = spec.format
     device.raise_fault()
     checks.check_rank("q", q, "tokens", "heads", "head size")
     tokens, quantised_q = q.shape[0], q.dtype in FP8_DTYPES
@@ -176,7 +177,7 @@ def run_attention(
         out=out,
         lse=q.new_empty((spec.num_heads, tokens), dtype=torch.float32) if spec.lse else None,
         block_table=block_table,
-        block_scales=checks.scale_bytes(block_scales),
+        block_scales=views.named(block_scales, k, format.name),
         softmax_scale=scalars.real("softmax_scale", softmax_scale),
         softcap=0.0 if softcap < 0 else softcap,
         alibi_slopes=alibi_slopes,
@@ -197,7 +198,7 @@ def run_attention(
     # vLLM passes a layer's scales whatever its cache holds.
     if not quantised_q:
         call.q_descale = None
-    if not spec.format.quantised or spec.format.latent:
+    if not format.quantised or format.latent:
         call.k_descale = call.v_descale = None
 
     validating = validation.wanted(validate, device)
@@ -230,7 +231,8 @@ def run_attention(
 
 def _validate(plan: Plan, call: Call) -> None:
     try:
-        validation.check_block_scales(validation.read_requests(plan.spec, plan.batch, call), call)
+        requests = validation.read_requests(plan.spec, plan.batch, call)
+        validation.check_block_scales(plan.spec.format, requests, call)
     finally:
         # The plan kernel has run by now. If it met the same fault, report that only once.
         plan.device.raise_fault()

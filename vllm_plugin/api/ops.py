@@ -8,14 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..core import views
 from ..core.call import Batch, Write
-from ..core.checks import scale_bytes
 from ..runtime.writer import writer_for
 from . import varlen
-
-
-def _given(*block_scales: Tensor | None) -> tuple[Tensor, ...] | None:
-    return scale_bytes(tuple(each for each in block_scales if each is not None) or None)
 
 
 @torch.library.custom_op("quire::attention", mutates_args=("out",))
@@ -40,9 +36,8 @@ def attention(
     q_descale: Tensor | None,
     k_descale: Tensor | None,
     v_descale: Tensor | None,
-    k_block_scales: Tensor | None,
-    v_block_scales: Tensor | None,
-    anchors: Tensor | None,
+    block_scales: list[Tensor],
+    kv_format: str | None,
     return_softmax_lse: bool,
     num_splits: int,
     validate: bool | None,
@@ -63,7 +58,7 @@ def attention(
         dtype=out.dtype if q.itemsize == 1 else q.dtype,
         window=(window_size[0], window_size[1]),
         scheduler_metadata=None,
-        block_scales=_given(k_block_scales, v_block_scales, anchors),
+        block_scales=views.named(block_scales or None, k, kv_format),
         max_seqlen_k=max_seqlen_k,
         causal=causal,
         return_softmax_lse=return_softmax_lse,
@@ -90,15 +85,7 @@ def _(q: Tensor, *arguments: object) -> Tensor:
 
 
 @torch.library.custom_op(
-    "quire::write_kv_cache",
-    mutates_args=(
-        "key_cache",
-        "value_cache",
-        "k_block_scales",
-        "v_block_scales",
-        "anchors",
-        "saturated",
-    ),
+    "quire::write_kv_cache", mutates_args=("key_cache", "value_cache", "block_scales", "saturated")
 )
 def write_kv_cache(
     key: Tensor,
@@ -108,9 +95,8 @@ def write_kv_cache(
     slot_mapping: Tensor,
     k_scale: Tensor | None,
     v_scale: Tensor | None,
-    k_block_scales: Tensor | None,
-    v_block_scales: Tensor | None,
-    anchors: Tensor | None,
+    block_scales: list[Tensor],
+    kv_format: str | None,
     validate: bool | None,
     page_limit: Tensor | None,
     saturated: Tensor | None,
@@ -123,7 +109,7 @@ def write_kv_cache(
         slot_mapping=slot_mapping,
         k_scale=k_scale,
         v_scale=v_scale,
-        block_scales=_given(k_block_scales, v_block_scales, anchors),
+        block_scales=views.named(block_scales or None, key_cache, kv_format),
         page_limit=page_limit,
         saturated=saturated,
     )

@@ -13,12 +13,7 @@ from ..catalog.variants import (
     Variant,
     latent_kernels_read,
 )
-from ..core.formats import DS_MLA, FORMATS, Format
-
-DEFAULT_DTYPES = (
-    "bf16,fp16,bf16:fp8_e4m3,bf16:fp8_e5m2,bf16:nvfp4,bf16:anchored,fp16:fp8_e4m3,"
-    "fp16:fp8_e5m2,bf16:fp8_ds_mla"
-)
+from ..core.formats import FORMATS, Format
 
 _HEADERS = {
     "hopper::SplitD": "split_d/kernel.cuh",
@@ -29,7 +24,9 @@ _HEADERS = {
     "portable::Latent": "latent/kernel.cuh",
 }
 _ENTRIES = [*QUERY_DTYPES, *(f"{q}:{kv}" for q in QUERY_DTYPES for kv in QUANTISED_FORMATS)]
-_ENTRIES += [f"bf16:{DS_MLA.name}"]  # Its keys are bfloat16.
+_ENTRIES += [f"{q}:{f.name}" for f in FORMATS.values() if f.latent for q in f.built_for]
+_DEFAULT = {*QUERY_DTYPES, *(f"{q}:{f.name}" for f in FORMATS.values() for q in f.built_for)}
+DEFAULT_DTYPES = ",".join(entry for entry in _ENTRIES if entry in _DEFAULT)
 
 
 @dataclass(frozen=True)
@@ -110,7 +107,7 @@ def _reads(variant: Variant, format: Format) -> bool:
     if format.latent:
         return False
     paged = not isinstance(variant, PrefillVariant) or variant.paged
-    return variant.headsize % format.head_step == 0 and (paged or not format.anchored)
+    return variant.headsize % format.head_step == 0 and (paged or not format.needs_pages)
 
 
 def _compiled_as(variant: Variant, tier: str, format: Format) -> Variant:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
+from ..core.spec import MAX_LENGTH, AttentionSpec
 from .variants import (
     HEAD_SIZES,
     LATENT_ROWS,
@@ -168,7 +168,7 @@ def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) ->
     """Decode takes the requests that fit its tile, and prefill all others."""
     if spec.dtype.itemsize != 2:
         return Selection(gap=f"the kernels take bfloat16 and float16, not {spec.dtype}")
-    dtypes = dtype_entry(spec.dtype, spec.kv_dtype, spec.latent)
+    dtypes = spec.dtype_entry
     typed = [kernel for kernel in kernels if kernel.dtypes == dtypes]
     also = "" if typed else f", add {dtypes} to QUIRE_DTYPES"
     if spec.latent:

@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass, replace
 from itertools import product
 
-from ..core.formats import DS_MLA, E4M3, FORMATS, Format
+from ..core.formats import E4M3, FORMATS, Format
 
 HEAD_SIZES = (64, 96, 128, 192, 256, 512)
 QGROUPS = (8, 16, 32)
@@ -90,7 +90,7 @@ Variant = PrefillVariant | DecodeVariant | LatentVariant
 
 
 def latent_kernels_read(format: Format, sparse: bool) -> bool:
-    return not format.quantised or format is E4M3 or (format is DS_MLA and sparse)
+    return not format.quantised or format is E4M3 or (format.latent and sparse)
 
 
 def qgroups_for(headsize: int) -> list[int]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from .formats import FORMATS
+
 ALIGNMENT = 16  # Of TMA, cp.async and vector stores.
 
 
@@ -17,24 +19,19 @@ def _forms(tensors: Iterable[object]) -> list[object]:
     ]
 
 
-class _BlockScaled:
-    """The compiled module asks for each tensor by a name of its own."""
+class _Viewed:
+    """The compiled module asks for each view by its name. One that the format lacks is None."""
 
     __slots__ = ()
-    block_scales: tuple[Tensor, ...] | None
 
-    @property
-    def k_scales(self) -> Tensor | None:
-        return self.block_scales[0] if self.block_scales else None
 
-    @property
-    def v_scales(self) -> Tensor | None:
-        return self.block_scales[1] if self.block_scales else None
+def _view(name: str) -> property:
+    return property(lambda self: getattr(self.block_scales, name, None))
 
-    @property
-    def anchors(self) -> Tensor | None:
-        """(pages, 1, KV heads, head size), as a cache of one token to a page."""
-        return self.block_scales[2] if self.block_scales and len(self.block_scales) > 2 else None
+
+VIEW_NAMES = tuple({part.name: 0 for each in FORMATS.values() for part in each.extras})
+for _name in VIEW_NAMES:
+    setattr(_Viewed, _name, _view(_name))
 
 
 @dataclass(slots=True, kw_only=True)
@@ -55,7 +52,7 @@ class Batch:
 
 
 @dataclass(slots=True, kw_only=True)
-class Call(_BlockScaled):
+class Call(_Viewed):
     """The tensors of one layer.
 
     Descales are float32 and broadcast to (requests, KV heads), slopes to (requests, heads).
@@ -69,7 +66,7 @@ class Call(_BlockScaled):
     out: Tensor
     lse: Tensor | None  # (heads, tokens), float32, contiguous
     block_table: Tensor | None
-    block_scales: tuple[Tensor, ...] | None  # As k and v, a byte per 16 values; then any anchors
+    block_scales: tuple[Tensor, ...] | None  # The format's other views, from views.named
     softmax_scale: float
     softcap: float
     alibi_slopes: Tensor | None
@@ -88,11 +85,12 @@ class Call(_BlockScaled):
             *(self.block_table, self.lse, self.sinks, self.alibi_slopes),
             *(self.q_descale, self.k_descale, self.v_descale, self.key_ranges, self.output_scale),
         )
-        return [self.softmax_scale, self.softcap, self.alibi_sqrt, *_forms(tensors)]
+        views = type(self.block_scales)
+        return [self.softmax_scale, self.softcap, self.alibi_sqrt, views, *_forms(tensors)]
 
 
 @dataclass(slots=True, kw_only=True)
-class Write(_BlockScaled):
+class Write(_Viewed):
     """The tensors of one cache write. Scales broadcast to (KV heads,), as descales do."""
 
     key: Tensor  # (tokens, KV heads, head size); tokens past slot_mapping's end are padding
@@ -110,4 +108,4 @@ class Write(_BlockScaled):
         """All that is checked of a write."""
         tensors = self.key, self.value, self.key_cache, self.value_cache, self.slot_mapping
         others = self.k_scale, self.v_scale, self.page_limit, self.saturated
-        return _forms((*tensors, *others, *(self.block_scales or ())))
+        return [type(self.block_scales), *_forms((*tensors, *others, *(self.block_scales or ())))]

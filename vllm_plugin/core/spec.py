@@ -1,11 +1,14 @@
 """What stays the same about an attention layer from one step to the next."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from . import scalars, settings
-from .formats import DS_MLA, E4M3, E5M2, FORMATS, Format
+from .formats import E4M3, E5M2, Format
+from .views import IMPLIED, format_named
+from .views import dtype_of as dtype_of
+from .views import format_of as format_of
 
 MAX_HEAD_SIZE = 512
 LATENT_SIZES = 64, 512  # The most that a latent cache's keys and values may have.
@@ -13,21 +16,9 @@ MAX_HEADS = 1024
 MAX_REQUESTS = 1 << 20
 MAX_LENGTH = 1 << 24  # Keys of one request, and query tokens of one call.
 
-
-def dtype_of(format: Format) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, format.torch_dtype)
-    return dtype
-
-
-_FORMATS = {dtype_of(each): each for each in FORMATS.values() if not each.latent}
-QUERY_DTYPES = tuple(dtype for dtype, each in _FORMATS.items() if not each.quantised)
-QUANTISED_DTYPES = tuple(dtype for dtype, each in _FORMATS.items() if each.quantised)
+QUERY_DTYPES = tuple(dtype for dtype, each in IMPLIED.items() if not each.quantised)
+QUANTISED_DTYPES = tuple(dtype for dtype, each in IMPLIED.items() if each.quantised)
 FP8_DTYPES = (dtype_of(E4M3), dtype_of(E5M2))
-
-
-def format_of(dtype: torch.dtype, latent: bool = False) -> Format:
-    """The format that a tensor of this dtype holds."""
-    return DS_MLA if latent and dtype == dtype_of(DS_MLA) else _FORMATS[dtype]
 
 
 def check_kv_dtype(name: str, kv_dtype: torch.dtype, dtype: torch.dtype) -> None:
@@ -54,11 +45,6 @@ def check_block_size(size: int) -> None:
         raise ValueError(f"block_size is {size}; it must be a multiple of 16")
 
 
-def dtype_entry(dtype: torch.dtype, kv_dtype: torch.dtype, latent: bool = False) -> str:
-    """The pair as QUIRE_DTYPES spells it: `bf16`, or `bf16:nvfp4`."""
-    return ":".join(format_of(each, latent).name for each in dict.fromkeys((dtype, kv_dtype)))
-
-
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     """The shape and mask of a layer. Layers with equal specs can share a plan."""
@@ -68,7 +54,9 @@ class AttentionSpec:
     head_size: int
     head_size_v: int
     dtype: torch.dtype  # Of the queries and the output.
-    kv_dtype: torch.dtype  # It implies the `format`.
+    # Give either. A spec then has `kv_dtype`, and `kv_format` only if the dtype does not imply it.
+    kv_dtype: torch.dtype = None  # type: ignore[assignment]
+    kv_format: str | None = None
     block_size: int | None  # None: keys and values are not paged.
     causal: bool = True
     window: tuple[int, int] = (-1, -1)  # Keys visible to the left and right; negative is all.
@@ -92,38 +80,58 @@ class AttentionSpec:
             )
         if self.dtype not in QUERY_DTYPES:
             raise ValueError(f"dtype is {self.dtype}; allowed are {QUERY_DTYPES}")
+        if self.kv_format is not None:
+            self._take_format(format_named(self.kv_format))
         check_kv_dtype("kv_dtype", self.kv_dtype, self.dtype)
         check_head_size("head_size", self.head_size, self.format)
         check_head_size("head_size_v", self.head_size_v, self.format)
         if self.block_size is not None:
             check_block_size(self.block_size)
-        elif self.format.anchored:
-            raise ValueError(f"keys of {self.kv_dtype} are an anchored cache, which must be paged")
+        elif self.format.needs_pages:
+            raise ValueError(f"the cache is {self.format.name} ({self.kv_dtype}), so must be paged")
         if self.latent:
             self._check_latent()
         elif self.sparse:
             raise ValueError("sparse needs latent: only a latent cache is read by lists of slots")
 
+    def _take_format(self, format: Format) -> None:
+        dtype = dtype_of(format)
+        if self.kv_dtype not in (None, dtype):
+            raise ValueError(f"{format.name} keys are {dtype}, not {self.kv_dtype}")
+        if format.latent and not self.latent:
+            raise ValueError(f"only a latent cache can be {format.name}")
+        object.__setattr__(self, "kv_dtype", dtype)
+        if format is format_of(dtype, self.latent):  # So that equal layers have equal specs.
+            object.__setattr__(self, "kv_format", None)
+
     def _check_latent(self) -> None:
         sizes = self.head_size, self.head_size_v
         if self.block_size is None:
             raise ValueError("a latent cache must be paged")
-        if self.format.scale_block:
+        if self.format.extras:
             raise ValueError(f"a latent cache cannot be {self.format.name}")
         if self.head_size > LATENT_SIZES[0]:
             raise ValueError(
                 f"head_size is {self.head_size}; in a latent cache it is the rotary part of a key, "
                 f"and at most {LATENT_SIZES[0]}"
             )
-        if self.format is DS_MLA and sizes != LATENT_SIZES:
-            raise ValueError(f"the head sizes are {sizes}; {DS_MLA.name} has {LATENT_SIZES}")
+        if (only := self.format.latent_sizes) and sizes != only:
+            raise ValueError(f"the head sizes are {sizes}; {self.format.name} has {only}")
         if self.sparse and self.reach[0] != MAX_LENGTH:
             raise ValueError("a sparse layer takes no window; leave those keys out of the lists")
 
     @property
     def format(self) -> Format:
         """Of the keys and values."""
-        return format_of(self.kv_dtype, self.latent)
+        return format_of(self.kv_dtype, self.latent, self.kv_format)
+
+    def with_format(self, format: Format) -> "AttentionSpec":
+        return replace(self, kv_dtype=dtype_of(format), kv_format=format.name)
+
+    @property
+    def dtype_entry(self) -> str:
+        """As QUIRE_DTYPES spells it: `bf16`, or `bf16:fp8_e4m3`."""
+        return ":".join(dict.fromkeys((format_of(self.dtype).name, self.format.name)))
 
     @property
     def depth(self) -> int:

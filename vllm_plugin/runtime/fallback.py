@@ -9,10 +9,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..core import anchored, codecs
 from ..core.call import Batch, Call, Write
-from ..core.formats import DS_MLA, Format
-from ..core.spec import AttentionSpec, format_of
+from ..core.formats import Format
+from ..core.spec import AttentionSpec
+from ..core.views import carried, format_of
 from .validation import Request, usable_slots
 
 _SCORES_AT_ONCE = 1 << 22
@@ -65,7 +65,9 @@ def _attend_request(
     sums = q.new_zeros((*heads, queries, spec.head_size_v))
 
     for keys in request.tiles():
-        k, v = (_load(spec.format, call, request, keys, side) for side in (0, 1))
+        where = request.where(keys, call.k)
+        k = spec.format.load(0, call.k, call.block_scales, where)
+        v = spec.format.load(1, call.v, call.block_scales, where)
         if spec.latent:
             k = torch.cat([k, v], -1)
         columns = torch.arange(keys.start, keys.stop, device=q.device)
@@ -99,24 +101,11 @@ def _attend_request(
     return sums, (top + total.log()).squeeze(-1)
 
 
-def _load(format: Format, call: Call, request: Request, keys: range, side: int) -> Tensor:
-    stored = request.gather((call.k, call.v)[side], keys)
-    if format is DS_MLA:
-        return codecs.decode_ds_mla(stored, side)
-    if call.block_scales is None:
-        return stored.float()
-    scales = request.gather(call.block_scales[side], keys)
-    if side == 0 and call.anchors is not None:
-        anchors = call.anchors[request.pages_of(keys, call.k.shape[1]), 0]
-        return anchored.decode_keys(stored, scales, anchors)
-    return codecs.decode_fp4(stored, scales, format)
-
-
 @torch.no_grad()
 def write(write: Write) -> None:
     """Store the tokens whose slots are in the cache, and pass over the others as kernels do."""
     with torch.autocast(write.key.device.type, enabled=False):
-        _write(format_of(write.key_cache.dtype), write)
+        _write(format_of(write.key_cache.dtype, name=carried(write.block_scales)), write)
 
 
 def _write(format: Format, write: Write) -> None:
@@ -128,20 +117,9 @@ def _write(format: Format, write: Write) -> None:
         (write.value, write.value_cache, write.v_scale),
     )
     for side, (source, cache, scale) in enumerate(sides):
-        if not format.quantised:
-            cache[where] = source[tokens]
-            continue
-        x = source[tokens].float()
-        if scale is not None:
-            x /= scale.reshape(-1, 1)
-        if write.saturated is not None and not (side == 0 and format.anchored):
-            write.saturated += (x.abs() > codecs.largest(format)).sum()
-        if write.block_scales is None:
-            cache.view(torch.uint8)[where] = codecs.encode_fp8(x, cache.dtype).view(torch.uint8)
-        elif side == 0 and write.anchors is not None:
-            pages, first = where[0], where[1] == 0
-            write.anchors[pages[first], 0] = anchored.encode_anchors(x[first])
-            encoded = anchored.encode_keys(x, write.anchors[pages, 0])
-            cache[where], write.block_scales[side][where] = encoded
-        else:
-            cache[where], write.block_scales[side][where] = codecs.encode_fp4(x, format)
+        x = source[tokens]
+        if format.quantised:
+            x = x.float() if scale is None else x.float() / scale.reshape(-1, 1)
+            if write.saturated is not None:
+                write.saturated += (x.abs() > format.largest[side]).sum()
+        format.store(side, x, cache, write.block_scales, where)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.call import Call, Write
+from ..core.call import VIEW_NAMES, Call, Write
 
 
 def address(tensor: Tensor | None) -> int:
@@ -72,6 +72,4 @@ def _factors(params: Any, source: Call | Write, *names: str) -> None:
 
 def _cache(cache: Any, k: Tensor, v: Tensor, scaled: Call | Write) -> None:
     cache.pages, cache.page_size = (1, *k.shape)[-4:-2]
-    _views(
-        cache, k=k, v=v, k_scales=scaled.k_scales, v_scales=scaled.v_scales, anchors=scaled.anchors
-    )
+    _views(cache, k=k, v=v, **{name: getattr(scaled, name) for name in VIEW_NAMES})

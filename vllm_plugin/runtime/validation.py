@@ -12,7 +12,8 @@ from torch import Tensor
 from ..core import settings
 from ..core.call import Batch, Call, Write
 from ..core.errors import IndexFault
-from ..core.spec import MAX_LENGTH, AttentionSpec, format_of
+from ..core.formats import Format
+from ..core.spec import MAX_LENGTH, AttentionSpec
 from .device import Device
 
 KEY_TILE = 2048  # Keys that PyTorch gathers at a time.
@@ -32,20 +33,15 @@ class Request:
     def tiles(self) -> list[range]:
         return [self.live[start : start + KEY_TILE] for start in range(0, len(self.live), KEY_TILE)]
 
-    def gather(self, stored: Tensor, keys: range) -> Tensor:
-        """(keys, KV heads, ...) out of k, v or their scales. Nothing else is read."""
+    def where(self, keys: range, k: Tensor) -> tuple[Tensor, Tensor] | tuple[slice]:
+        """The index of these keys in `k`, `v` or a view that is shaped as they are."""
         if self.pages is None:
-            return stored[self.offset + keys.start : self.offset + keys.stop]
+            return (slice(self.offset + keys.start, self.offset + keys.stop),)
         if self.sparse:
             slots = self.pages[keys.start : keys.stop].long()
-            return stored[slots // stored.shape[1], slots % stored.shape[1]]
-        positions = torch.arange(keys.start, keys.stop, device=stored.device)
-        return stored[self.pages_of(keys, stored.shape[1]), positions % stored.shape[1]]
-
-    def pages_of(self, keys: range, block_size: int) -> Tensor:
-        assert self.pages is not None
-        positions = torch.arange(keys.start, keys.stop, device=self.pages.device)
-        return self.pages[positions // block_size].long()
+            return slots // k.shape[1], slots % k.shape[1]
+        positions = torch.arange(keys.start, keys.stop, device=k.device)
+        return self.pages[positions // k.shape[1]].long(), positions % k.shape[1]
 
 
 def wanted(validate: bool | None, device: Device) -> bool:
@@ -147,18 +143,17 @@ def check_scales(**scales: Tensor | None) -> None:
             raise ValueError(f"{name} holds {float(bad[0])}; a scale must be finite and above 0")
 
 
-def check_block_scales(requests: list[Request], call: Call) -> None:
+def check_block_scales(format: Format, requests: list[Request], call: Call) -> None:
     """Quire reads any scale byte, but one that its writer never emits is a sign of damage."""
-    if call.block_scales is None:
-        return
-    format = format_of(call.k.dtype)
-    scaled = call.block_scales[1:2] if format.anchored else call.block_scales
-    for request in requests:
+    views = zip(format.extras, call.block_scales or (), strict=True)
+    limited = [(view, part.max_byte) for part, view in views if part.max_byte is not None]
+    for request in requests if limited else ():
         for keys in request.tiles():
-            sides = [request.gather(side, keys).flatten(1) for side in scaled]
-            scales = torch.cat(sides, dim=1)
-            if found := _first(scales > format.max_scale_byte):
-                raise IndexFault("block_scale", request.index, keys[found[0]], int(scales[found]))
+            where = request.where(keys, call.k)
+            sides = [(view[where].flatten(1), most) for view, most in limited]
+            if found := _first(torch.cat([scales > most for scales, most in sides], 1)):
+                byte = torch.cat([scales for scales, _ in sides], 1)[found]
+                raise IndexFault("block_scale", request.index, keys[found[0]], int(byte))
 
 
 def check_slots(write: Write) -> None:

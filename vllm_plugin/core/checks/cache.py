@@ -1,0 +1,100 @@
+"""Keys, values and their other views, against their format."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from .. import settings
+from ..formats import FORMATS
+from ..spec import AttentionSpec, check_head_size, check_kv_dtype
+from ..views import carried, format_of
+from .tensors import check_aligned, check_rank, check_tensor
+
+_cached_spec = lru_cache(maxsize=256)(AttentionSpec)
+
+
+def spec_of(
+    names: tuple[str, str],
+    k: Tensor,
+    v: Tensor,
+    *,
+    paged: bool,
+    num_heads: int,
+    dtype: torch.dtype,
+    causal: bool = True,
+    window: tuple[int, int] = (-1, -1),
+    sinks: bool = False,
+    lse: bool = False,
+    latent: bool = False,
+    block_scales: object = None,
+) -> AttentionSpec:
+    """The spec that keys and values imply, for the functions that are not given one."""
+    check_kv_rank(names, k, v, paged)
+    check_kv_dtype(names[0], k.dtype, dtype)
+    name = carried(block_scales)
+    shape, format = k.shape, format_of(k.dtype, latent, name)
+    size, size_v = format.head_size(shape[-1], 0), format.head_size(v.shape[-1], 1)
+    check_head_size(f"{names[0]}'s head size", size, format)
+    check_head_size(f"{names[1]}'s head size", size_v, format)
+    return _cached_spec(
+        num_heads=num_heads,
+        num_kv_heads=shape[-2],
+        head_size=size,
+        head_size_v=size_v,
+        dtype=dtype,
+        kv_dtype=k.dtype,
+        kv_format=name,
+        block_size=shape[1] if paged else None,
+        causal=causal,
+        window=window,
+        sinks=sinks,
+        lse=lse,
+        latent=latent,
+        batch_invariant=settings.switch("VLLM_BATCH_INVARIANT"),
+    )
+
+
+def check_kv_rank(names: tuple[str, str], k: Tensor, v: Tensor, paged: bool) -> None:
+    tokens = ("pages", "block size") if paged else ("keys",)
+    check_rank(names[0], k, *tokens, "KV heads", "head size")
+    check_rank(names[1], v, *tokens, "KV heads", "head size")
+
+
+def check_kv(
+    spec: AttentionSpec,
+    names: tuple[str, str],
+    k: Tensor,
+    v: Tensor,
+    block_scales: tuple[Tensor, ...] | None,
+    place: torch.device,
+) -> None:
+    tokens = (k.shape[0], spec.block_size) if spec.block_size else (k.shape[0],)
+    outer = (*tokens, spec.num_kv_heads)
+    format, sizes = spec.format, (spec.head_size, spec.head_size_v)
+    if (made := carried(block_scales)) and format.extras and made != format.name:
+        raise ValueError(f"the views are those of {made}, but the plan's spec has {format.name}")
+    for side, stored in enumerate((k, v)):
+        shape = (*outer, format.data_width(sizes[side], side))
+        check_tensor(names[side], stored, shape, spec.kv_dtype, place)
+    if not format.extras:
+        if block_scales is not None:
+            raise ValueError(f"block_scales are given, but {names[0]} is {k.dtype}, which has none")
+        return
+    means = f"{names[0]} is {k.dtype}, which means {format.name.upper()}"
+    if block_scales is None:
+        raise ValueError(f"{means} and needs block_scales; view an FP8 cache as its float8 dtype")
+    if len(block_scales) != len(format.extras):
+        raise ValueError(
+            f"block_scales has {len(block_scales)} tensors, but {means}: pass the "
+            f"{len(format.extras)} of cache_views"
+        )
+    for i, (part, view) in enumerate(zip(format.extras, block_scales, strict=True)):
+        dtype = getattr(torch, part.dtype)
+        check_tensor(f"block_scales[{i}]", view, part.shape(outer, sizes), dtype, place)
+
+
+def check_view_alignment(block_scales: tuple[Tensor, ...] | None) -> None:
+    if block_scales and (name := carried(block_scales)):
+        for i, part in enumerate(FORMATS[name].extras):
+            check_aligned(f"block_scales[{i}]", block_scales[i], -3, part.alignment)
