@@ -14,10 +14,9 @@ import torch
 from tests import oracle
 from vllm_plugin import (
     AttentionSpec,
-    anchored_bytes,
-    anchored_views,
+    cache_views,
     flash_attn_varlen_func,
-    nvfp4_views,
+    page_shape,
     plan_attention,
     run_attention,
     workspace_bytes,
@@ -358,12 +357,12 @@ class Layer:
 def empty_cache(kv, pages, heads, head_size, place, block_size=16):
     """(k, v, block scales) in vLLM's layout, with 0x55 in every byte."""
     if kv == ANCHORED:
-        shape = (pages, heads, block_size, anchored_bytes(block_size, head_size))
-        return anchored_views(torch.full(shape, 0x55, dtype=kv, device=place), head_size)
+        shape = (pages, *page_shape("anchored", heads, block_size, head_size))
+        return cache_views("anchored", torch.full(shape, 0x55, dtype=kv, device=place), head_size)
     width = head_size * 9 // 16 if kv == NVFP4 else head_size * kv.itemsize
     pool = torch.full((pages, block_size, 2 * heads, width), 0x55, dtype=torch.uint8, device=place)
     if kv == NVFP4:
-        return nvfp4_views(pool.transpose(1, 2))
+        return cache_views("nvfp4", pool.transpose(1, 2), head_size)
     return *pool.view(kv).view(pages, block_size, heads, -1).split(head_size, -1), None
 
 

@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from .api.attention import workspace_bytes as workspace_bytes
     from .api.cache import anchored_bytes as anchored_bytes
     from .api.cache import anchored_views as anchored_views
+    from .api.cache import cache_views as cache_views
     from .api.cache import latent_views as latent_views
     from .api.cache import nvfp4_views as nvfp4_views
+    from .api.cache import page_shape as page_shape
     from .api.cache import write_kv_cache as write_kv_cache
     from .api.flash import flash_attn_varlen_func as flash_attn_varlen_func
     from .api.flash import get_scheduler_metadata as get_scheduler_metadata
@@ -33,6 +35,7 @@ _MODULES = {
     "IndexFault": "core.errors",
     "anchored_bytes": "api.cache",
     "anchored_views": "api.cache",
+    "cache_views": "api.cache",
     "flash_attn_func": "api.flash_batch",
     "flash_attn_varlen_func": "api.flash",
     "flash_attn_with_kvcache": "api.flash_cache",
@@ -40,6 +43,7 @@ _MODULES = {
     "latent_views": "api.cache",
     "merge_attn_states": "api.merge",
     "nvfp4_views": "api.cache",
+    "page_shape": "api.cache",
     "plan_attention": "api.attention",
     "register_transformers": "api.transformers_layer",
     "run_attention": "api.attention",

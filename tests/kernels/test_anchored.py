@@ -12,10 +12,11 @@ from vllm_plugin import (
     IndexFault,
     anchored_bytes,
     anchored_views,
+    cache_views,
     flash_attn_varlen_func,
     write_kv_cache,
 )
-from vllm_plugin.core import anchored
+from vllm_plugin.core.formats import FORMATS
 from vllm_plugin.tools.doctor import self_test
 
 KEY_ERROR, VALUE_ERROR = 0.035, 0.13  # Of a row's length, at most.
@@ -130,12 +131,12 @@ def test_the_kernel_writes_the_bytes_that_pytorch_does(kernel_tier, heads, size,
     cache = Cache(kernel_tier, 2, heads, size)
     cache.write(keys, keys, range(20), dtype, k_scale=scale.to(kernel_tier.place))
 
-    scaled = keys.float() / scale[:, None]
-    anchors = anchored.encode_anchors(scaled[::16])
-    data, factors = anchored.encode_keys(scaled, anchors.repeat_interleave(16, 0)[:20])
-    oracle.assert_same_bits(cache.scales[2][:, 0], anchors)
-    oracle.assert_same_bits(cache.scales[0].flatten(0, 1)[:20], factors)
-    oracle.assert_same_bits(cache.k.flatten(0, 1)[:20], data)
+    k, _, scales = cache_views("anchored", torch.full_like(cache.pool, -1, device="cpu"), size)
+    slots = torch.arange(20)
+    FORMATS["anchored"].store(0, keys.float() / scale[:, None], k, scales, (slots // 16, slots % 16))
+    oracle.assert_same_bits(cache.scales[2], scales.anchors)
+    oracle.assert_same_bits(cache.scales[0], scales.k_scales)
+    oracle.assert_same_bits(cache.k, k)
 
 
 def test_values_are_written_by_their_definition(tier):
@@ -245,5 +246,5 @@ def test_misuse_is_named(torch_tier):
     with pytest.raises(ValueError, match="must be paged"):
         Case(MIXED, kv=ANCHORED, block_size=None).check(torch_tier)
     cache.scales = cache.scales[:2]
-    with pytest.raises(ValueError, match="pass the 3 of anchored_views"):
+    with pytest.raises(ValueError, match="pass the 3 of cache_views"):
         cache.write(keys, keys, [0])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..core import checks, scalars
+from ..core import checks, scalars, views
 from ..core.call import Batch
 from ..core.spec import (
     FP8_DTYPES,
@@ -152,7 +152,7 @@ def flash_attn_varlen_func(
     """Attention over a batch of requests. Returns the output, and the LSE if it is asked for.
 
     Every feature is there under each `fa_version`, and results are always deterministic.
-    `block_scales` (NVFP4, anchored) and `validate` are Quire's own arguments.
+    `block_scales` (of `cache_views`) and `validate` are Quire's own arguments.
     """
     _refuse(
         dropout_p=dropout_p != 0,
@@ -186,14 +186,15 @@ def flash_attn_varlen_func(
         max_seqlen_q = scalars.integer("max_seqlen_q", max_seqlen_q)
         max_seqlen_k = scalars.integer("max_seqlen_k", max_seqlen_k)
         softcap = scalars.real("softcap", softcap)
+        kv_format = views.carried(block_scales)
         if out is None:
             check_kv_dtype("v", v.dtype, dtype)
-            size = format_of(v.dtype, q_v is not None).head_size(v.shape[-1], 1)
+            size = format_of(v.dtype, q_v is not None, kv_format).head_size(v.shape[-1], 1)
             out = q.new_empty((q.shape[0], q.shape[1], size), dtype=dtype)
         traced_lse = ops.attention(
             *(q, q_v, k, v, out, max_seqlen_q, cu_seqlens_q, max_seqlen_k, cu_seqlens_k),
             *(seqused_k, block_table, softmax_scale, causal, window, softcap, alibi_slopes, s_aux),
-            *(q_descale, k_descale, v_descale, *(*(block_scales or ()), None, None, None)[:3]),
+            *(q_descale, k_descale, v_descale, list(block_scales or ()), kv_format),
             *(return_softmax_lse, num_splits, validate),
         )
         return (out, traced_lse) if return_softmax_lse else out

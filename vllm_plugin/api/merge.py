@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core import checks, scalars
-from ..core.codecs import encode_fp8
+from ..core.formats.fp8 import encode_fp8
 from ..core.spec import FP8_DTYPES, QUERY_DTYPES
 
 

@@ -118,6 +118,7 @@ def attend(
         sinks=s_aux is not None,
         lse=return_softmax_lse,
         latent=q_v is not None,
+        block_scales=block_scales,
     )
     batch.block_table = block_table
     return run_attention(

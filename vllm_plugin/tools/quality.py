@@ -106,7 +106,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def attend(format: Format | None, layer: Layer) -> Tensor:
     """Writes a cache of this format, or an unquantised one, and attends to what it holds."""
-    spec = replace(layer.spec, kv_dtype=dtype_of(format)) if format else layer.spec
+    spec = layer.spec.with_format(format) if format else layer.spec
     tokens, place = len(layer.q), layer.q.device
     k, v, scales = empty_cache(spec, tokens, place)
     write_kv_cache(layer.k, layer.v, k, v, torch.arange(tokens, device=place), block_scales=scales)

@@ -9,11 +9,9 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ...api.cache import latent_views, nvfp4_views, write_kv_cache
-from ...core.anchored import decode_keys
-from ...core.codecs import decode_ds_mla, decode_fp4
-from ...core.formats import ANCHORED, DS_MLA, NVFP4
-from ..pages import empty_cache, encode_ds_mla
+from ...api.cache import cache_views, latent_views, page_shape, write_kv_cache
+from ...core.formats import NVFP4, Format
+from ..pages import empty_cache
 from .workloads import Workload
 
 CACHE_BYTES = 400_000_000  # Distinct bytes in each replay: eight times an H100's L2.
@@ -24,6 +22,7 @@ _TOKENS_AT_ONCE = 1 << 16
 class Cache:
     """One layer's cache, as views of shape (pages, block size, KV heads, size)."""
 
+    format: Format
     k: Tensor
     v: Tensor
     block_scales: tuple[Tensor, ...] | None = None
@@ -31,16 +30,8 @@ class Cache:
 
     def read(self, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values in these slots, exactly, as float32."""
-        k, v = (x.view(torch.uint8)[pages, offsets].view(x.dtype) for x in (self.k, self.v))
-        if self.rows is not None and self.rows.dtype == torch.uint8:
-            return decode_ds_mla(k, 0), decode_ds_mla(v, 1)
-        if self.block_scales is None:
-            return k.float(), v.float()
-        k_scales, v_scales = (x[pages, offsets] for x in self.block_scales[:2])
-        if len(self.block_scales) == 2:
-            return decode_fp4(k, k_scales, NVFP4), decode_fp4(v, v_scales, NVFP4)
-        anchors = self.block_scales[2][pages, 0]
-        return decode_keys(k, k_scales, anchors), decode_fp4(v, v_scales, ANCHORED)
+        load, views, where = self.format.load, self.block_scales, (pages, offsets)
+        return load(0, self.k, views, where), load(1, self.v, views, where)
 
 
 class Case:
@@ -132,42 +123,37 @@ class Case:
             return self._latent_cache(pages)
         if spec.format is NVFP4:
             return self._nvfp4_cache(pages)
-        if spec.format.scale_block:
+        if spec.format.extras:
             return self._written_cache(pages)
         rows = self._page_rows(spec.num_kv_heads)
         packed = self.random(pages, *rows, spec.head_size + spec.head_size_v).to(spec.kv_dtype)
         if self.head_major:
             packed = packed.transpose(1, 2)
-        return Cache(packed[..., : spec.head_size], packed[..., spec.head_size :])
+        return Cache(spec.format, packed[..., : spec.head_size], packed[..., spec.head_size :])
 
     def _latent_cache(self, pages: int) -> Cache:
         spec = self.spec
         sizes = spec.head_size, spec.head_size_v
         width = sum(spec.format.data_width(size, side) for side, size in enumerate(sizes))
         rows = torch.empty(pages, self.block_size, width, dtype=spec.kv_dtype, device=self.place)
-        for part in torch.split(rows.view(-1, width), _TOKENS_AT_ONCE):
-            key, value = (self.random(len(part), size) for size in sizes)
-            if spec.format is DS_MLA:
-                key, value = encode_ds_mla(key, value)
-            part.copy_(torch.cat((value, key), -1))
-        return Cache(*latent_views(rows, spec.head_size_v), rows=rows)
+        k, v = latent_views(rows, spec.head_size_v)
+        for slots in torch.split(torch.arange(k.shape[:2].numel(), device=self.place), _TOKENS_AT_ONCE):
+            where = slots // self.block_size, slots % self.block_size
+            for side, data in enumerate((k, v)):
+                spec.format.store(side, self.random(len(slots), 1, sizes[side]), data, None, where)
+        return Cache(spec.format, k, v, rows=rows)
 
     def _nvfp4_cache(self, pages: int) -> Cache:
-        size = self.spec.head_size
-        if self.spec.head_size_v != size:
-            raise ValueError("an NVFP4 page needs keys and values of one size")
-        shape = (
-            pages,
-            *self._page_rows(2 * self.spec.num_kv_heads),
-            NVFP4.row_bytes(size),
-        )
+        spec, size = self.spec, self.spec.head_size
+        slots, _, width = page_shape(NVFP4.name, spec.num_kv_heads, self.block_size, size, spec.head_size_v)
+        shape = (pages, *self._page_rows(slots), width)
         packed = torch.empty(shape, dtype=torch.uint8, device=self.place)
         packed.random_(generator=self._generator)
-        k, v, scales = nvfp4_views(packed if self.head_major else packed.transpose(1, 2))
-        for side in scales:
+        k, v, scales = cache_views(NVFP4.name, packed if self.head_major else packed.transpose(1, 2), size)
+        for side in scales or ():
             # Scales from 1/4 to 1/2 give the values a deviation near 1.
             side.bitwise_and_(0x07).bitwise_or_(0x28)
-        return Cache(k, v, scales)
+        return Cache(spec.format, k, v, scales)
 
     def _written_cache(self, pages: int) -> Cache:
         """A format that only its writer can fill. Its pages are the same in every layout."""
@@ -177,7 +163,7 @@ class Case:
             sizes = spec.head_size, spec.head_size_v
             key, value = (self.random(len(slots), spec.num_kv_heads, size) for size in sizes)
             self._write(key, value, k, v, slots, block_scales=scales)
-        return Cache(k, v, scales)
+        return Cache(spec.format, k, v, scales)
 
     def _page_rows(self, heads: int) -> tuple[int, int]:
         return (heads, self.block_size) if self.head_major else (self.block_size, heads)

@@ -1,5 +1,7 @@
 """The names of the contenders and of the groups, as options and results files have them."""
 
+from ...core.formats import CUSTOM_FORMATS
+
 QUIRE, FA3, FA4, CASCADE = "Quire", "FA3", "FA4", "Cascade"
 FLASHINFER, XQA, TRITON = "FlashInfer", "XQA", "Triton"
 FLASHMLA = "FlashMLA"
@@ -18,12 +20,12 @@ GROUPS = (
     "wide",
     HEAD512,
     "prefill",
-    "prefill-anchored",
+    *(f"prefill-{name}" for name in CUSTOM_FORMATS),
     "long-prompts",
     "mixed",
     "fp8",
     "nvfp4",
-    "anchored",
+    *CUSTOM_FORMATS,
     *LATENT_GROUPS,
 )
 OVERHEADS = "overheads"  # The group of what a step pays beside attention.

@@ -18,8 +18,8 @@ class _FlashInferKernel(Contender):
     def __init__(self, case: Case) -> None:
         if case.spec.head_size != case.spec.head_size_v:
             raise Unsupported("is timed only with keys and values of one size")
-        if case.spec.format.anchored:
-            raise Unsupported("reads no anchored cache")
+        if case.spec.format.custom:
+            raise Unsupported(f"reads no {case.spec.format.name} cache")
         if case.spec.head_size > 256:
             raise Unsupported("is timed only up to head size 256")
         super().__init__(case)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...core.formats import FORMATS
+from ...core.formats import CUSTOM_FORMATS, FORMATS
 from ...core.spec import LATENT_SIZES, AttentionSpec, dtype_of
 from .lengths import K, chat_lengths
 from .names import HEAD512, MLA, MLA_SHARED, SPARSE
@@ -103,7 +103,7 @@ def windowed(spec: AttentionSpec, keys: int) -> AttentionSpec:
 
 def over(spec: AttentionSpec, kv: str) -> AttentionSpec:
     """The same layer over a cache of the format of this name."""
-    return replace(spec, kv_dtype=dtype_of(FORMATS[kv]))
+    return spec.with_format(FORMATS[kv])
 
 
 def fp8(spec: AttentionSpec) -> AttentionSpec:
@@ -227,7 +227,7 @@ _UNSHARED: dict[str, Calls] = {
         "gemma4 8k": (_GEMMA_4, prompts(1, 8 * K)),
     },
     "prefill": _PREFILL,
-    "prefill-anchored": _all_over(_PREFILL, "anchored"),
+    **{f"prefill-{name}": _all_over(_PREFILL, name) for name in CUSTOM_FORMATS},
     "long-prompts": _LONG_PROMPTS | _all_over(_LONG_PROMPTS, "anchored", " anchored"),
     "mixed": {
         "llama 128x2k+512": (LLAMA, decodes(128, 2 * K) + prompts(1, 512)),
@@ -253,7 +253,7 @@ _UNSHARED: dict[str, Calls] = {
         "llama 8k": (over(LLAMA, "nvfp4"), prompts(1, 8 * K)),
     },
 }
-_UNSHARED["anchored"] = _all_over(_UNSHARED["fp8"], "anchored")
+_UNSHARED |= {name: _all_over(_UNSHARED["fp8"], name) for name in CUSTOM_FORMATS}
 STANDARD = [Workload("shared", name, *call) for name, call in _SHARED.items()] + [
     Workload(group, name, *call)
     for group, calls in _UNSHARED.items()

@@ -41,7 +41,7 @@ def minimal(layers: Sequence[AttentionSpec]) -> dict[str, list[Any]]:
 
 
 def minimal_dtypes(layers: Sequence[AttentionSpec]) -> list[str]:
-    return sorted({dtype_entry(layer.dtype, layer.kv_dtype, layer.latent) for layer in layers})
+    return sorted({layer.dtype_entry for layer in layers})
 
 
 def gaps(kernels: Sequence[Kernel], layers: Sequence[AttentionSpec]) -> list[str]:

@@ -178,7 +178,7 @@ def numerics() -> Result:
             return Result(
                 "problem",
                 f"relative error {error:.2g} for {queries} queries in "
-                f"{dtype_entry(spec.dtype, spec.kv_dtype, spec.latent)} {layer}",
+                f"{spec.dtype_entry} {layer}",
                 "do not serve with this build; see whether QUIRE_TIER=portable passes, and report "
                 "the output of `quire doctor --json`",
             )

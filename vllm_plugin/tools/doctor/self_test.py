@@ -1,6 +1,7 @@
 """A small cache write and attention call, compared with float64."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,9 +38,10 @@ _UNLISTED = slice(None, None, 3)  # The keys that a sparse query leaves out.
 
 def _case(kernel: Kernel) -> tuple[AttentionSpec, int]:
     variant, dtypes = kernel.variant, kernel.dtypes.split(":")
-    dtype, kv_dtype = dtype_of(FORMATS[dtypes[0]]), dtype_of(FORMATS[dtypes[-1]])
+    dtype, kv = dtype_of(FORMATS[dtypes[0]]), FORMATS[dtypes[-1]]
+    types: dict[str, Any] = {"dtype": dtype, "kv_dtype": dtype_of(kv), "kv_format": kv.name}
     if isinstance(variant, LatentVariant):
-        spec = replace(_LATENT, dtype=dtype, kv_dtype=kv_dtype, sparse=variant.sparse)
+        spec = replace(_LATENT, **types, sparse=variant.sparse)
         return spec, _PROMPT if variant.prefill else 1
     if isinstance(variant, DecodeVariant):
         block_size, queries = variant.pagesize, 1
@@ -49,8 +51,7 @@ def _case(kernel: Kernel) -> tuple[AttentionSpec, int]:
         _BASE,
         head_size=variant.headsize,
         head_size_v=variant.headsize,
-        dtype=dtype,
-        kv_dtype=kv_dtype,
+        **types,
         block_size=block_size or None,
         causal=variant.causal,
     )
@@ -66,32 +67,20 @@ def _job(kernel: Kernel) -> tuple[object, ...]:
 def cases(device: Device) -> list[tuple[AttentionSpec, int]]:
     """A layer and query length for each kind of kernel in each compiled dtype."""
     if device.gap:
-        sparse = replace(_LATENT, kv_dtype=dtype_of(DS_MLA), sparse=True)
+        sparse = replace(_LATENT, sparse=True).with_format(DS_MLA)
         return [(_BASE, _PROMPT), (_BASE, 1), (_LATENT, _PROMPT), (sparse, 1)]
     samples = map(_case, {_job(kernel): kernel for kernel in device.kernels}.values())
     # Some kernels serve no call: latent ones under batch invariance, or prefill without decode.
     return [case for case in samples if not select(device.kernels, *case).gap]
 
 
-def _exact_values(spec: AttentionSpec, size: int, generator: torch.Generator) -> Tensor:
-    """Values that every cache format stores exactly, so the reference decodes nothing."""
+def _exact_values(spec: AttentionSpec, side: int, generator: torch.Generator) -> Tensor:
+    """Keys or values that the format stores exactly, so the reference decodes nothing."""
     grid = torch.tensor([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6]) / 4
-    shape = (_KEYS, spec.num_kv_heads, size)
+    shape = (_KEYS, spec.num_kv_heads, (spec.head_size, spec.head_size_v)[side])
     values = grid[torch.randint(len(grid), shape, generator=generator)]
-    values[..., ::16] = grid[-1]  # Fixes each NVFP4 block's scale at 1/4.
-    if spec.format is DS_MLA:  # Each 128 values get another scale than their neighbours.
-        values *= 2.0 ** ((torch.arange(_KEYS)[:, None, None] + torch.arange(size) // 128) % 3 - 1)
-    return values.to(spec.dtype)
-
-
-def _exact_anchored_keys(spec: AttentionSpec, generator: torch.Generator) -> Tensor:
-    """Once rotated, each is its page's anchor plus whole steps at right angles to it."""
-    shape = (_KEYS, spec.num_kv_heads, spec.head_size // anchored.BLOCK, anchored.BLOCK)
-    levels = torch.randint(-2, 3, shape, generator=generator).float()
-    levels[..., 1] = -32  # Fixes the step.
-    levels[:: spec.block_size] = 0
-    levels[..., 0] = torch.randint(1, 33, shape[1:3], generator=generator)
-    return (anchored.hadamard(levels) / 32).flatten(-2).to(spec.dtype)
+    values[..., ::16] = grid[-1]  # Fixes each FP4 block's scale at 1/4.
+    return spec.format.exact(side, values, spec.block_size or 1, generator).to(spec.dtype)
 
 
 def _reference(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -112,9 +101,10 @@ def _attend(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
     keys, values, scales = empty_cache(spec, _KEYS, q.device)
     slots = torch.arange(_KEYS, device=q.device)
-    if spec.format is DS_MLA:
-        for side, rows in zip((keys, values), encode_ds_mla(k, v), strict=True):
-            side[slots // side.shape[1], slots % side.shape[1]] = rows
+    if spec.format.latent:  # Which `write_kv_cache` does not write.
+        where = slots // keys.shape[1], slots % keys.shape[1]
+        spec.format.store(0, k, keys, scales, where)
+        spec.format.store(1, v, values, scales, where)
     else:
         write_kv_cache(k, v, keys, values, slots, block_scales=scales)
     if spec.block_size:
@@ -135,9 +125,7 @@ def worst_error(device: Device, spec: AttentionSpec, queries: int) -> float:
     """The largest relative error of an output row; infinite if one holds NaN."""
     generator = torch.Generator().manual_seed(0)
     q = torch.randn(queries, spec.num_heads, spec.depth, generator=generator).to(spec.dtype)
-    k, v = (_exact_values(spec, size, generator) for size in (spec.head_size, spec.head_size_v))
-    if spec.format.anchored:
-        k = _exact_anchored_keys(spec, generator)
+    k, v = (_exact_values(spec, side, generator) for side in (0, 1))
     out = _attend(spec, *(each.to(device.place) for each in (q, k, v))).cpu().double()
     device.raise_fault()
     want = _reference(spec, q, k, v)
