@@ -13,7 +13,7 @@ import torch
 
 from tests.tools.test_bench import simulated  # noqa: F401
 from vllm_plugin import latent_views
-from vllm_plugin.core.codecs import decode_ds_mla
+from vllm_plugin.core.formats import DS_MLA
 from vllm_plugin.tools import main
 from vllm_plugin.tools.bench import case, measure, overheads, workloads
 from vllm_plugin.tools.bench.contender import Quire
@@ -65,7 +65,7 @@ def sparse_decode(q, cache, lists, lengths, sink, tiles, splits, *rest):
     assert cache.shape[1:] == (64, 1, 656) and cache.dtype == torch.uint8 and lengths is None
     assert q.shape[:2] == lists.shape[:2] and q.shape[2:] == (64, 576) and q.is_contiguous()
     k, v = latent_views(cache[:, :, 0])
-    rows = torch.cat((decode_ds_mla(v, 1), decode_ds_mla(k, 0)), -1).view(-1, 576)
+    rows = torch.cat((DS_MLA.load(1, v, None, ...), DS_MLA.load(0, k, None, ...)), -1).view(-1, 576)
     queries = zip(q.flatten(0, 1), lists.flatten(0, 1), strict=True)
     out = torch.cat([attend(x[None], rows[slots], scale) for x, slots in queries])
     return out.view(*q.shape[:3], 512), None, tiles, splits

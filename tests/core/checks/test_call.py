@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.cases import BF16, E4M3, FP16, NVFP4, Case, Layer, empty_cache
+from tests.core.checks.spoiling import every_other, given, padded_rows, refusals, shifted, spoiled, to
 from vllm_plugin import (
     flash_attn_varlen_func,
     nvfp4_views,
@@ -15,34 +16,6 @@ from vllm_plugin import (
 )
 
 CASE = Case([(1, 40), (20, 50)], (4, 2), alibi="head", sinks=True, descales="head")
-
-
-def every_other(tensor):
-    return tensor.repeat_interleave(2, -1)[..., ::2]
-
-
-def shifted(tensor):
-    return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view(tensor.shape)
-
-
-def padded_rows(tensor):
-    return torch.cat([tensor, tensor[..., :1]], -1)[..., :-1]
-
-
-def to(target):
-    return lambda tensor: tensor.to(target)
-
-
-def given(value):
-    return lambda _: value
-
-
-def spoiled(arguments, name, spoil):
-    return arguments | {name: spoil(arguments.get(name))}
-
-
-def refusals(*rows):
-    return pytest.mark.parametrize(("name", "spoil", "message"), rows, ids=[r[2] for r in rows])
 
 
 @refusals(
@@ -128,27 +101,6 @@ def test_nvfp4_refuses(tier, name, spoil, message):
         flash_attn_varlen_func(**spoiled(arguments, name, spoil))
 
 
-@refusals(
-    ("key", lambda key: key[:, :1], r"key has shape \(3, 1, 128\); it must be \(3, 2, 128\)"),
-    ("key", to(E4M3), "key is torch.float8_e4m3fn; allowed are"),
-    ("value", to(FP16), "value is torch.float16"),
-    ("key_cache", to(torch.float8_e5m2fnuz), "key_cache is torch.float8_e5m2fnuz: the fnuz"),
-    ("value_cache", lambda cache: cache[:1], "value_cache has shape"),
-    ("slot_mapping", to(torch.int16), "slot_mapping is torch.int16; it must be torch.int64"),
-    ("slot_mapping", lambda slots: slots.repeat(2), "slot_mapping has 6 slots"),
-    ("k_scale", lambda scale: scale.repeat(3), r"k_scale .* must broadcast to \(2,\)"),
-)
-def test_the_writer_refuses(tier, name, spoil, message):
-    k, v, _ = empty_cache(E4M3, 2, 2, 128, tier.place)
-    x = torch.ones(3, 2, 128, dtype=BF16, device=tier.place)
-    arguments = {"key": x, "value": x, "key_cache": k, "value_cache": v}
-    arguments["slot_mapping"] = torch.arange(3, device=tier.place)
-    arguments["k_scale"] = torch.ones(1, device=tier.place)
-    with pytest.raises(ValueError, match=message):
-        write_kv_cache(**spoiled(arguments, name, spoil))
-    assert (k.view(torch.uint8) == 0x55).all()
-
-
 def test_a_call_must_fit_its_plan(tier):
     layer = Layer(CASE.but(sinks=False), tier.place)
     plan = layer.plan()
@@ -159,23 +111,6 @@ def test_a_call_must_fit_its_plan(tier):
     ):
         with pytest.raises(ValueError, match=message):
             run_attention(plan, **layer.tensors | changes)
-
-
-def test_a_small_or_misaligned_workspace_is_refused(kernel_tier):
-    layer = Layer(CASE, kernel_tier.place)
-    size = workspace_bytes(layer.spec, 2, kernel_tier.place)
-    workspace = torch.empty(size + 1, dtype=torch.uint8, device=kernel_tier.place)
-    with pytest.raises(ValueError, match="workspace has 16 bytes"):
-        layer.plan(workspace[:16])
-    with pytest.raises(ValueError, match="workspace starts 1 bytes"):
-        layer.plan(workspace[1:])
-
-
-def test_nvfp4_views_refuse_other_caches():
-    cache = torch.zeros(2, 4, 16, 72, dtype=torch.uint8)
-    for other in (cache.char(), cache[:, :3], cache[..., :64], cache[:, :, ::2]):
-        with pytest.raises(ValueError, match="kv_cache"):
-            nvfp4_views(other)
 
 
 @refusals(
