@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.cases import ANCHORED, BF16, E4M3, NVFP4, Case, empty_cache
+from tests.cases import ANCHORED, BF16, E4M3, NVFP4, empty_cache
 from tests.oracle import assert_same_bits
 from vllm_plugin import (
     AttentionSpec,
@@ -77,7 +77,9 @@ def test_a_new_format_needs_only_its_class_and_may_share_a_dtype(torch_tier, pla
 
     k, v, views = cache_views("planes", pages, 64)
     assert k.shape == views.low.shape == (2, 16, 2, 16)
-    plan = plan_attention(AttentionSpec(**SHAPE, kv_format="planes"), STARTS, 20, seqused_k=STARTS[1:])
+    plan = plan_attention(
+        AttentionSpec(**SHAPE, kv_format="planes"), STARTS, 20, seqused_k=STARTS[1:]
+    )
     for given in (views, tuple(views)):
         out, _ = run_attention(plan, x, k, v, block_table=TABLE, block_scales=given)
         assert_same_bits(out, expected)
@@ -97,7 +99,9 @@ def test_views_keep_their_format_into_and_out_of_a_compiled_function(torch_tier,
         assert_same_bits(attend(x, k, v, 20, STARTS, 20, **step), expected)
 
 
-@pytest.mark.parametrize(("name", "kv"), [("fp8_e4m3", E4M3), ("nvfp4", NVFP4), ("anchored", ANCHORED)])
+@pytest.mark.parametrize(
+    ("name", "kv"), [("fp8_e4m3", E4M3), ("nvfp4", NVFP4), ("anchored", ANCHORED)]
+)
 def test_a_name_and_the_dtype_that_implies_it_make_equal_specs(name, kv):
     spec = AttentionSpec(**SHAPE, kv_format=name)
     assert spec == AttentionSpec(**SHAPE, kv_dtype=kv) and spec.format.name == name

@@ -66,7 +66,9 @@ def unselected(folder):
     assert type(current_platform).__module__.startswith("vllm.")
     assert AttentionBackendEnum.CUSTOM.get_path() == "another.plugin.Backend"
     assert engine.VARIABLE not in envs.environment_variables
-    assert {name for name in sys.modules if name.startswith("vllm_plugin")} == {
+    assert {
+        name for name in sys.modules if name.startswith("vllm_plugin") and ".formats." not in name
+    } == {
         "vllm_plugin",
         "vllm_plugin.core",
         "vllm_plugin.core.formats",

@@ -133,7 +133,9 @@ def test_the_kernel_writes_the_bytes_that_pytorch_does(kernel_tier, heads, size,
 
     k, _, scales = cache_views("anchored", torch.full_like(cache.pool, -1, device="cpu"), size)
     slots = torch.arange(20)
-    FORMATS["anchored"].store(0, keys.float() / scale[:, None], k, scales, (slots // 16, slots % 16))
+    FORMATS["anchored"].store(
+        0, keys.float() / scale[:, None], k, scales, (slots // 16, slots % 16)
+    )
     oracle.assert_same_bits(cache.scales[2], scales.anchors)
     oracle.assert_same_bits(cache.scales[0], scales.k_scales)
     oracle.assert_same_bits(cache.k, k)

@@ -60,7 +60,11 @@ def write_kv_cache(
 
 
 def page_shape(
-    kv_format: str, num_kv_heads: int, block_size: int, head_size: int, head_size_v: int | None = None
+    kv_format: str,
+    num_kv_heads: int,
+    block_size: int,
+    head_size: int,
+    head_size_v: int | None = None,
 ) -> tuple[int, int, int]:
     """The sizes after the first of a cache for `cache_views`, as vLLM allocates it."""
     format = views.format_named(kv_format)

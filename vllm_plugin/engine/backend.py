@@ -1,7 +1,7 @@
 """What Quire tells vLLM that it can and cannot serve."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
@@ -11,15 +11,17 @@ from vllm.v1.kv_cache_interface import AttentionSpec as PageSpec
 from vllm.v1.kv_cache_interface import KVCacheSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ..core.formats import ANCHORED, NVFP4
+from ..core.formats import CUSTOM_FORMATS, NVFP4, VLLM_FORMATS, Format
 from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES, dtype_of
 from . import NAME
 from .compatibility import check_vllm
-from .impl import CACHE_DTYPES, QuireImpl
+from .impl import QuireImpl
 from .metadata import QuireMetadataBuilder
 
-# From here on, a page's anchor costs a token so little that larger pages are sized alike.
-_ANCHORED_BLOCK_SIZE = 64
+
+def _configured_format() -> Format | None:
+    config = get_current_vllm_config_or_none()
+    return VLLM_FORMATS.get(config.cache_config.cache_dtype) if config else None
 
 
 class QuireBackend(AttentionBackend):
@@ -27,7 +29,9 @@ class QuireBackend(AttentionBackend):
     context parallelism."""
 
     supported_dtypes: ClassVar[list[torch.dtype]] = list(QUERY_DTYPES)
-    supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = ["auto", *CACHE_DTYPES]
+    supported_kv_cache_dtypes: ClassVar[list[CacheDType]] = cast(
+        list[CacheDType], ["auto", *VLLM_FORMATS]
+    )
     forward_includes_kv_cache_update = False
 
     @staticmethod
@@ -56,32 +60,27 @@ class QuireBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        config = get_current_vllm_config_or_none()
-        if config and config.cache_config.cache_dtype == ANCHORED.name:
-            return _ANCHORED_BLOCK_SIZE
+        if (format := _configured_format()) and format.block_size:
+            return format.block_size
         return super().get_preferred_block_size(default_block_size)
 
     @classmethod
     def customize_spec(cls, spec: PageSpec) -> PageSpec:
-        """Sizes the pages that hold scales. NVFP4's have a K and a V slot per head."""
-        if spec.dtype == dtype_of(ANCHORED):
-            # vLLM asks about a page of one token, and takes pages to grow in proportion.
-            small = 1 < spec.block_size < _ANCHORED_BLOCK_SIZE
-            tokens = spec.block_size if small else _ANCHORED_BLOCK_SIZE
-            size = ANCHORED.token_bytes(spec.head_size, spec.head_size_v, tokens)
-            return replace(spec, state_content_bytes=size)
-        if not spec.kv_quant_mode.is_nvfp4:
+        """Sizes the pages that hold more than keys and values."""
+        customs = [each for each in CUSTOM_FORMATS.values() if dtype_of(each) == spec.dtype]
+        if spec.kv_quant_mode.is_nvfp4:
+            format: Format = NVFP4
+        elif customs:  # The spec has only a dtype, which several may share.
+            format = next((each for each in customs if each is _configured_format()), customs[0])
+        else:
             return spec
-        if spec.head_size_v != spec.head_size:
-            raise ValueError(
-                f"an NVFP4 page needs keys and values of one size, and the model has "
-                f"{spec.head_size} and {spec.head_size_v}: use --kv-cache-dtype fp8 or auto"
-            )
-        return replace(
-            spec,
-            num_head_slots=2 * spec.num_kv_heads,
-            state_content_bytes=NVFP4.row_bytes(spec.head_size),
-        )
+        # vLLM asks about a page of one token, and takes pages to grow in proportion.
+        usual = format.block_size or spec.block_size
+        tokens = spec.block_size if 1 < spec.block_size < usual else usual
+        if format.head_slots > 1:
+            spec = replace(spec, num_head_slots=format.head_slots * spec.num_kv_heads)
+        width = format.page_width(spec.head_size, spec.head_size_v, tokens)
+        return replace(spec, state_content_bytes=width * format.itemsize)
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

@@ -3,35 +3,22 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.config.cache import CacheDType
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, AttentionType
 
 from ..api.attention import Plan, run_attention, workspace_bytes
-from ..api.cache import anchored_views, nvfp4_views, write_kv_cache
-from ..core.formats import ANCHORED, NVFP4
+from ..api.cache import Views, cache_views, write_kv_cache
+from ..core.formats import VLLM_FORMATS
 from ..core.spec import AttentionSpec, dtype_of, format_of
 from . import context_parallel
 from .layers import Served, drafters_share, quire_layers
 from .masks import Sight
-
-CACHE_DTYPES: dict[CacheDType, torch.dtype] = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-    "nvfp4": dtype_of(NVFP4),
-    cast(CacheDType, ANCHORED.name): dtype_of(ANCHORED),
-}
-
-_Views = tuple[Tensor, Tensor, tuple[Tensor, ...] | None]  # Keys, values and block scales.
 
 
 @dataclass
@@ -80,12 +67,12 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         self.dtype = torch.get_default_dtype()  # vLLM makes layers under the model's dtype.
         self.kv_cache_dtype = kv_cache_dtype
         as_given = kv_cache_dtype == "auto" or not self.paged
-        self.kv_dtype = self.dtype if as_given else CACHE_DTYPES[kv_cache_dtype]
-        self.format = format_of(self.kv_dtype)
+        self.format = format_of(self.dtype) if as_given else VLLM_FORMATS[kv_cache_dtype]
+        self.kv_dtype = dtype_of(self.format)
         self.quantised = self.format.quantised
         self.config = get_current_vllm_config()
         # vLLM resets the attribute of this name when it frees a cache.
-        self._kv_view_cache: tuple[Tensor, _Views] | None = None
+        self._kv_view_cache: tuple[Tensor, Views] | None = None
 
         self.sharded = self.paged and self.dcp_world_size > 1
         spec, *_ = self.parts(head_size, 16, True)  # Refuses a bad shape before weights are read.
@@ -114,7 +101,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             head_size=self.head_size,
             head_size_v=head_size_v,
             dtype=self.dtype,
-            kv_dtype=self.kv_dtype,
+            kv_format=self.format.name,
             block_size=block_size if self.paged else None,
             causal=causal,
             window=(reach, -1 if causal else reach),
@@ -125,7 +112,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         heads = self.num_heads * self.dcp_world_size
         return [
             replace(spec, num_heads=heads, causal=False, sinks=False, lse=True),
-            replace(spec, kv_dtype=self.dtype, block_size=None, lse=True),
+            replace(spec, kv_dtype=self.dtype, kv_format=None, block_size=None, lse=True),
         ]
 
     def workspace_sizes(self, head_size_v: int, block_size: int, device: torch.device) -> list[int]:
@@ -239,22 +226,13 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             saturated=self.saturated,
         )
 
-    def _views(self, layer: Any, kv_cache: Tensor) -> _Views:
+    def _views(self, layer: Any, kv_cache: Tensor) -> Views:
         """Made again only when vLLM binds another cache, as it does after measuring memory."""
         if self._kv_view_cache is None or self._kv_view_cache[0] is not kv_cache:
-            self._kv_view_cache = kv_cache, self._split(kv_cache, layer.head_size_v)
+            pages = kv_cache.view(self.kv_dtype) if self.quantised else kv_cache  # FP8 is in bytes.
+            views = cache_views(self.format.name, pages, self.head_size, layer.head_size_v)
+            self._kv_view_cache = kv_cache, views
         return self._kv_view_cache[1]
-
-    def _split(self, kv_cache: Tensor, head_size_v: int) -> _Views:
-        """vLLM's cache is (pages, KV heads, block size, K then V)."""
-        if self.format is NVFP4:
-            return nvfp4_views(kv_cache)
-        if self.format is ANCHORED:
-            return anchored_views(kv_cache, self.head_size, head_size_v)
-        if self.quantised:
-            kv_cache = kv_cache.view(self.kv_dtype)  # vLLM holds FP8 as bytes.
-        keys, values = kv_cache.transpose(1, 2).tensor_split((self.head_size,), dim=-1)
-        return keys, values, None
 
     def _reserve_workspace(self, layer: Attention, device: torch.device) -> None:
         """Hold this layer's share of a workspace, until the builder allocates the real one.

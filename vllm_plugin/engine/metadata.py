@@ -58,8 +58,8 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         self.context: ContextLengths | None = None
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
-            if impl.format.scale_block:
-                _check_pages_are_runs(vllm_config)
+            if not impl.format.rows:
+                _check_pages_are_runs(vllm_config, impl.format.name)
             shape = layer.head_size_v, kv_cache_spec.block_size
             parts = {causal: impl.parts(*shape, causal) for causal in (True, False)}
             mask = mask_of(layer, parts[True][0])
@@ -182,10 +182,10 @@ def _causal_flags(layer: Any) -> tuple[bool, ...]:
     return (True, False) if layer.impl.config.attention_config.use_non_causal else (True,)
 
 
-def _check_pages_are_runs(config: VllmConfig) -> None:
+def _check_pages_are_runs(config: VllmConfig, format: str) -> None:
     layout = config.cache_config.get_resolved_kv_cache_layout()
     if not layout.is_block_compact:
         raise ValueError(
-            f"an NVFP4 or anchored page must be one run of bytes, which it is not in the "
+            f"a page of {format} must be one run of bytes, which it is not in the "
             f"{layout.name} layout: unset VLLM_KV_CACHE_LAYOUT"
         )

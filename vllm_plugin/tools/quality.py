@@ -8,7 +8,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..api.attention import plan_attention, run_attention
 from ..api.cache import write_kv_cache
 from ..catalog.variants import QUANTISED_FORMATS
 from ..core.formats import FORMATS, Format
-from ..core.spec import AttentionSpec, check_block_size, check_head_size, dtype_of
+from ..core.spec import AttentionSpec, check_block_size, check_head_size
 from .bench.output import table
 from .benchmark import at_least
 from .pages import empty_cache

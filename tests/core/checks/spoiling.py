@@ -30,5 +30,3 @@ def spoiled(arguments, name, spoil):
 
 def refusals(*rows):
     return pytest.mark.parametrize(("name", "spoil", "message"), rows, ids=[r[2] for r in rows])
-
-

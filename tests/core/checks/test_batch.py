@@ -1,18 +1,11 @@
 """What planning refuses."""
 
-import math
-
 import pytest
 import torch
 
-from tests.cases import BF16, E4M3, FP16, NVFP4, Case, Layer, empty_cache
-from tests.core.checks.spoiling import every_other, given, padded_rows, refusals, shifted, spoiled, to
+from tests.cases import Case, Layer
 from vllm_plugin import (
-    flash_attn_varlen_func,
-    nvfp4_views,
-    run_attention,
     workspace_bytes,
-    write_kv_cache,
 )
 
 
@@ -24,5 +17,3 @@ def test_a_small_or_misaligned_workspace_is_refused(kernel_tier):
         layer.plan(workspace[:16])
     with pytest.raises(ValueError, match="workspace starts 1 bytes"):
         layer.plan(workspace[1:])
-
-

@@ -5,14 +5,19 @@ import math
 import pytest
 import torch
 
-from tests.cases import BF16, E4M3, FP16, NVFP4, Case, Layer, empty_cache
-from tests.core.checks.spoiling import every_other, given, padded_rows, refusals, shifted, spoiled, to
+from tests.cases import BF16, E4M3, FP16, NVFP4, Case, Layer
+from tests.core.checks.spoiling import (
+    every_other,
+    given,
+    padded_rows,
+    refusals,
+    shifted,
+    spoiled,
+    to,
+)
 from vllm_plugin import (
     flash_attn_varlen_func,
-    nvfp4_views,
     run_attention,
-    workspace_bytes,
-    write_kv_cache,
 )
 
 CASE = Case([(1, 40), (20, 50)], (4, 2), alibi="head", sinks=True, descales="head")

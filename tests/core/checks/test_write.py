@@ -1,17 +1,11 @@
 """Writes that the host refuses, before anything is written."""
 
-import math
-
 import pytest
 import torch
 
-from tests.cases import BF16, E4M3, FP16, NVFP4, Case, Layer, empty_cache
-from tests.core.checks.spoiling import every_other, given, padded_rows, refusals, shifted, spoiled, to
+from tests.cases import BF16, E4M3, FP16, empty_cache
+from tests.core.checks.spoiling import refusals, spoiled, to
 from vllm_plugin import (
-    flash_attn_varlen_func,
-    nvfp4_views,
-    run_attention,
-    workspace_bytes,
     write_kv_cache,
 )
 
@@ -35,5 +29,3 @@ def test_the_writer_refuses(tier, name, spoil, message):
     with pytest.raises(ValueError, match=message):
         write_kv_cache(**spoiled(arguments, name, spoil))
     assert (k.view(torch.uint8) == 0x55).all()
-
-

@@ -6,7 +6,14 @@ from ..call import Write
 from ..spec import MAX_LENGTH, QUERY_DTYPES, AttentionSpec
 from .batch import check_page_limit
 from .cache import check_kv, check_kv_rank, check_view_alignment, spec_of
-from .tensors import check_aligned, check_factor, check_rank, check_shape, check_tensor, check_writable
+from .tensors import (
+    check_aligned,
+    check_factor,
+    check_rank,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 
 
 def check_write(write: Write) -> AttentionSpec:

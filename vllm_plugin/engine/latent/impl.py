@@ -9,10 +9,9 @@ from vllm.platforms import current_platform
 
 from ...api.attention import Plan, run_attention, workspace_bytes
 from ...api.cache import latent_views, write_kv_cache
-from ...core.formats import DS_MLA
+from ...core.formats import DS_MLA, VLLM_FORMATS
 from ...core.spec import AttentionSpec, dtype_of, format_of
 from ..compatibility import check_vllm
-from ..impl import CACHE_DTYPES
 from ..layers import Served, drafters_share, quire_layers
 from .prefill import prefer_quire, prompt_specs
 
@@ -46,9 +45,9 @@ class LatentImpl(Served, Common):
         self._use_flashinfer_concat_mla_k &= current_platform.is_cuda()
         self.config = get_current_vllm_config()
         self.dtype = torch.get_default_dtype()  # vLLM makes layers under the model's dtype.
-        dtypes: dict[Any, torch.dtype] = {"auto": self.dtype, DS_MLA.name: dtype_of(DS_MLA)}
-        self.kv_dtype = (CACHE_DTYPES | dtypes)[self.kv_cache_dtype]
-        self.format = format_of(self.kv_dtype, latent=True)
+        formats = VLLM_FORMATS | {"auto": format_of(self.dtype), DS_MLA.name: DS_MLA}
+        self.format = formats[self.kv_cache_dtype]
+        self.kv_dtype = dtype_of(self.format)
         self.quantised = self.format.quantised and self.format is not DS_MLA
         self.spec(16)  # Refuses a bad shape before weights are read.
         prefer_quire(self.config)
@@ -60,7 +59,7 @@ class LatentImpl(Served, Common):
             head_size=self.qk_rope_head_dim or _STAND_IN,
             head_size_v=self.kv_lora_rank,
             dtype=self.dtype,
-            kv_dtype=self.kv_dtype,
+            kv_format=self.format.name,
             block_size=block_size,
             causal=causal,
             lse=self.dcp_world_size > 1,

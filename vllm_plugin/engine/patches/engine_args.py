@@ -7,7 +7,7 @@ import os
 from functools import wraps
 from typing import Any
 
-from ...core.formats import ANCHORED
+from ...core.formats import CUSTOM_FORMATS
 from .. import NAME, VARIABLE, compatibility, logger, selection
 
 
@@ -36,9 +36,9 @@ def apply() -> None:
 
                 serve_http.apply()
                 selection.choose_for_drafter(config)
-        elif getattr(self, "kv_cache_dtype", None) == ANCHORED.name:
+        elif (name := getattr(self, "kv_cache_dtype", None)) in CUSTOM_FORMATS:
             raise ValueError(
-                f"only Quire reads an {ANCHORED.name} cache: add --attention-backend {NAME}, "
+                f"only Quire reads the {name} cache: add --attention-backend {NAME}, "
                 "or choose another --kv-cache-dtype"
             )
         return config

@@ -137,7 +137,9 @@ class Case:
         width = sum(spec.format.data_width(size, side) for side, size in enumerate(sizes))
         rows = torch.empty(pages, self.block_size, width, dtype=spec.kv_dtype, device=self.place)
         k, v = latent_views(rows, spec.head_size_v)
-        for slots in torch.split(torch.arange(k.shape[:2].numel(), device=self.place), _TOKENS_AT_ONCE):
+        for slots in torch.split(
+            torch.arange(k.shape[:2].numel(), device=self.place), _TOKENS_AT_ONCE
+        ):
             where = slots // self.block_size, slots % self.block_size
             for side, data in enumerate((k, v)):
                 spec.format.store(side, self.random(len(slots), 1, sizes[side]), data, None, where)
@@ -145,11 +147,15 @@ class Case:
 
     def _nvfp4_cache(self, pages: int) -> Cache:
         spec, size = self.spec, self.spec.head_size
-        slots, _, width = page_shape(NVFP4.name, spec.num_kv_heads, self.block_size, size, spec.head_size_v)
+        slots, _, width = page_shape(
+            NVFP4.name, spec.num_kv_heads, self.block_size, size, spec.head_size_v
+        )
         shape = (pages, *self._page_rows(slots), width)
         packed = torch.empty(shape, dtype=torch.uint8, device=self.place)
         packed.random_(generator=self._generator)
-        k, v, scales = cache_views(NVFP4.name, packed if self.head_major else packed.transpose(1, 2), size)
+        k, v, scales = cache_views(
+            NVFP4.name, packed if self.head_major else packed.transpose(1, 2), size
+        )
         for side in scales or ():
             # Scales from 1/4 to 1/2 give the values a deviation near 1.
             side.bitwise_and_(0x07).bitwise_or_(0x28)

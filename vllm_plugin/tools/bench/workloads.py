@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...core.formats import CUSTOM_FORMATS, FORMATS
-from ...core.spec import LATENT_SIZES, AttentionSpec, dtype_of
+from ...core.spec import LATENT_SIZES, AttentionSpec
 from .lengths import K, chat_lengths
 from .names import HEAD512, MLA, MLA_SHARED, SPARSE
 

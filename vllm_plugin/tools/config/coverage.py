@@ -7,7 +7,7 @@ import torch
 
 from ...catalog.config_file import V
 from ...catalog.selection import Kernel, needed_decode, needed_latent, needed_prefill, select
-from ...core.spec import MAX_LENGTH, AttentionSpec, dtype_entry
+from ...core.spec import MAX_LENGTH, AttentionSpec
 from ...engine.dry_run.report import MaskSpec
 from ...runtime import device
 

@@ -16,7 +16,6 @@ from ...builder.toolkit import find_toolkit
 from ...catalog.selection import Kernel
 from ...catalog.variants import LatentVariant
 from ...core import settings
-from ...core.spec import dtype_entry
 from ...engine import NAME, VARIABLE
 from ...engine.compatibility import REMEDY, VLLM_SERIES, vllm_age
 from ...runtime.device import compiled_kernels, device_at, extension
@@ -177,8 +176,7 @@ def numerics() -> Result:
                 layer = f"of {'sparse' if spec.sparse else 'dense'} latent attention"
             return Result(
                 "problem",
-                f"relative error {error:.2g} for {queries} queries in "
-                f"{spec.dtype_entry} {layer}",
+                f"relative error {error:.2g} for {queries} queries in {spec.dtype_entry} {layer}",
                 "do not serve with this build; see whether QUIRE_TIER=portable passes, and report "
                 "the output of `quire doctor --json`",
             )

@@ -10,11 +10,10 @@ from ...api.attention import plan_attention, run_attention
 from ...api.cache import write_kv_cache
 from ...catalog.selection import Kernel, select
 from ...catalog.variants import DecodeVariant, LatentVariant
-from ...core import anchored
 from ...core.formats import DS_MLA, FORMATS
 from ...core.spec import LATENT_SIZES, AttentionSpec, dtype_of
 from ...runtime.device import Device
-from ..pages import empty_cache, encode_ds_mla
+from ..pages import empty_cache
 
 # Of a row's norm. Rounding weights and output to bfloat16 alone gives about 0.003.
 TOLERANCE = 0.01
