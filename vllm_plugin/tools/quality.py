@@ -24,7 +24,7 @@ from ..catalog.variants import QUANTISED_FORMATS
 from ..core.formats import FORMATS, Format
 from ..core.spec import AttentionSpec, check_block_size, check_head_size
 from .bench.output import table
-from .benchmark import at_least
+from .bench.command import at_least
 from .pages import empty_cache
 
 # Of the Python Language Reference, which Python ships for help().
