@@ -3,11 +3,14 @@
 import argparse
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from io import BytesIO
+from itertools import cycle
 from pathlib import Path
-from typing import Any
 
+import figures
+import scores
+from loads import DEFAULT, Engine
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,6 +18,8 @@ from matplotlib.ticker import PercentFormatter
 
 from vllm_plugin.tools.bench.names import (
     CASCADE,
+    FA2,
+    FA2_TORCH,
     FA3,
     FA4,
     FLASHINFER,
@@ -28,6 +33,8 @@ from vllm_plugin.tools.bench.results import Results, Row, good_times, method
 
 FORMATS = ("svg", "png", "pdf")
 PEER_STYLES = {
+    FA2: ("<", "#8c564b"),
+    FA2_TORCH: (">", "#8c564b"),
     FA3: ("o", "#222222"),
     FA4: ("P", "#777777"),
     CASCADE: ("X", "#0072b2"),
@@ -102,27 +109,46 @@ def draw(results: Results) -> Figure:
     return figure
 
 
-def draw_engine(results: Mapping[str, Any]) -> Figure:
-    rows = [row for row in results["rows"] if row["ratio"]]
+def draw_engine(rows: Sequence[scores.Row], caption: str) -> Figure:
+    """Each load's first engine is its baseline, and the others have a bar."""
+    rows = [row for row in rows if len(row["engines"]) > 1]
     if not rows:
-        raise ValueError("the results hold no load that both engines served")
-    figure = Figure(figsize=(8, 1.3 + 0.4 * len(rows)), layout="constrained")
+        raise ValueError("the results hold no load that two engines served")
+    bars: dict[str, dict[float, float]] = {}
+    ticks, y = {}, 0.0
+    for row in rows:
+        first, *others = scores.engines([row])
+        over = "" if first == DEFAULT else f"\nover {figures.label(first)}"
+        ticks[y + (len(others) - 1) / 2] = row["load"] + over
+        for name in others:
+            bars.setdefault(name, {})[y] = scores.ratio(row, name, first) or 0
+            y += 1
+        y += 0.7
+
+    figure = Figure(figsize=(8, 1.6 + 0.2 * y), layout="constrained")
     axes = figure.subplots()
-    gains = [row["ratio"] for row in rows]
-    colours = [BAR_COLOURS[BEHIND if gain < 1 else AHEAD] for gain in gains]
-    bars = axes.barh([row["load"] for row in rows], gains, height=0.65, color=colours)
-    labels = [
-        f"{row['ratio']:.2f}x  ({row['quire']['tokens_per_s']:,.0f} against "
-        f"{row['default']['tokens_per_s']:,.0f})"
-        for row in rows
-    ]
-    axes.bar_label(bars, labels, padding=5, fontsize=9)
+    ours, theirs = cycle(("#56b4e9", "#0072b2", "#009e73", "#cc79a7")), cycle(("#999", "#555"))
+    for name in filter(bars.__contains__, scores.engines(rows)):
+        engine = Engine.parse(name)
+        drawn = axes.barh(
+            list(bars[name]),
+            list(bars[name].values()),
+            height=0.9,
+            color=next(ours if engine.quire else theirs),
+            hatch="//" if engine.lossy else None,
+            edgecolor="white",
+            label=figures.label(name),
+        )
+        axes.bar_label(drawn, fmt="{:.2f}x", padding=4, fontsize=9)
     axes.axvline(1, color="grey", linestyle="--", linewidth=1)
-    axes.set(xlim=(0, 1.45 * max(1, *gains)), ylim=(len(rows) - 0.5, -0.5))
-    axes.set_xlabel("Tokens a second with Quire, over those with vLLM's default backend")
-    axes.set_title(describe(results["machine"]), fontsize=8)
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.set(ylim=(y - 0.9, -0.8))
+    axes.margins(x=0.1)
+    axes.set_xlabel("Tokens a second, over those of vLLM's default backend")
+    axes.set_title(caption, fontsize=8)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize=9)
     return figure
 
 
@@ -143,7 +169,10 @@ def chart(source: Path, target: Path, force: bool) -> None:
         raise ValueError(f"{target} exists; name another file, or replace it with --force")
     try:
         results = json.loads(source.read_bytes())
-        figure = draw_engine(results) if "engine_options" in results else draw(results)
+        if "failures" in results:
+            figure = draw_engine(scores.read(source)["rows"], describe(results["machine"]))
+        else:
+            figure = draw(results)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{source} holds no benchmark's results to draw: {error!r}") from None
     target.write_bytes(image(figure, form))

@@ -16,9 +16,10 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from loads import Engine
+from loads import DEFAULT, Engine
+from probe import Probe
 from prometheus_client.parser import text_string_to_metric_families
-from serve import BackendProbe, variables
+from serve import variables
 
 from vllm_plugin.engine import NAME, VARIABLE
 
@@ -26,7 +27,7 @@ _START_SECONDS, _ANSWER_SECONDS, _SETTLE_SECONDS = 900, 300, 30
 _MIB = 1 << 20
 
 
-class Probe(BackendProbe):
+class MemoryProbe(Probe):
     def memory_mib(self) -> dict[str, float]:
         """The worker's own, so other processes on the GPU do not count."""
         import torch
@@ -116,9 +117,11 @@ def started(engine: Engine, model: str, flags: Sequence[str]) -> Iterator[Endpoi
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    command += ["--host=127.0.0.1", f"--port={port}", f"--kv-cache-dtype={engine.kv_cache_dtype}"]
+    command += ["--host=127.0.0.1", f"--port={port}", f"--kv-cache-dtype={engine.cache}"]
     command += ["--enable-prefix-caching", "--disable-uvicorn-access-log"]
-    command.append(f"--worker-extension-cls={__name__}.{Probe.__name__}")
+    command.append(f"--worker-extension-cls={__name__}.{MemoryProbe.__name__}")
+    if engine.backend != DEFAULT and not engine.quire:
+        command.append(f"--attention-backend={engine.backend.upper()}")
 
     environment = {k: v for k, v in os.environ.items() if k != VARIABLE} | variables(engine)
     environment.pop("QUIRE_NO_FALLBACK", None)  # /metrics counts those calls.

@@ -8,11 +8,16 @@ from statistics import geometric_mean
 from textwrap import fill
 from typing import Any
 
+import scores
+from loads import CONTESTS, DEFAULT, Engine
+
 from vllm_plugin.tools.bench.names import (
     BEST_FA,
     BEST_MLA,
     BEST_OF,
     CASCADE,
+    FA2,
+    FA2_TORCH,
     FA4,
     FLASHINFER,
     MLA,
@@ -21,16 +26,15 @@ from vllm_plugin.tools.bench.names import (
     QUIRE,
     SPARSE,
 )
-from vllm_plugin.tools.bench.ratios import best, by_group, mean, ratio
+from vllm_plugin.tools.bench.ratios import best, by_group, mean, opposed, ratio
 from vllm_plugin.tools.bench.results import Row, good_times, method
 
 KERNELS, HEAD_MAJOR = "kernels.json", "head-major.json"
 PORTABLE, INVARIANT = "portable.json", "batch-invariant.json"
 ENGINE, LONG, LATENT_ENGINE = "engine.json", "engine-long.json", "engine-latent.json"
-REGISTRY, ONLINE = "registry.json", "serve.json"
+TRACES, ONLINE, REGISTRY = "traces.json", "serve.json", "registry.json"
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
-Columns = Mapping[str, tuple[str, str]]  # A heading, and its figure's key and format.
 
 _GROUPS = {
     "shared": "where requests share a prefix",
@@ -46,35 +50,30 @@ _LATENT_GROUPS = {
     MLA_SHARED: "where they share a prefix",
     SPARSE: "on sparse ones",
 }
-_LOADS = {
-    "agents": "for agents that share a long context",
-    "documents": "for questions about a few documents",
-    "system": "under one system prompt",
-    "chat": "for a chat mix that shares nothing",
-    "one": "for one request",
+_TRACES = {
+    "conversation": "A chat service's trace",
+    "coding-3": "Three coding agents' trace",
+    "coding-8": "Eight coding agents' trace",
 }
-_ENGINE_COLUMNS = {
-    "Tokens a second": ("tokens_per_s", ",.0f"),
-    "First token, ms": ("first_token_ms", ",.0f"),
-    "Per token, ms": ("per_token_ms", ".2f"),
+_LOADS = {
+    "full": "A cache full of private 64k contexts",
+    "agents": "Agents that share a long context",
+    "documents": "Questions about a few documents",
+    "system": "One system prompt",
+    "chat": "A chat mix that shares nothing",
+    "one": "One request",
 }
 _UNMEASURED = "Not measured."
 
 
 def read(folder: Path) -> Files:
-    names = KERNELS, HEAD_MAJOR, PORTABLE, INVARIANT, ENGINE, LONG, LATENT_ENGINE, ONLINE, REGISTRY
-    return {name: json.loads((folder / name).read_bytes()) for name in names}
-
-
-def _only(files: Files, wanted: Callable[[str], bool]) -> Files:
-    """With only some groups of the kernel benchmark."""
-    rows = [row for row in files[KERNELS]["rows"] if wanted(row["group"])]
-    return {**files, KERNELS: files[KERNELS] | {"rows": rows}}
-
-
-def _ordinary(files: Files) -> Files:
-    """Without the groups that have a table on their own page."""
-    return _only(files, lambda group: group not in (*_LATENT_GROUPS, "anchored"))
+    """Only the traces' file may be missing."""
+    plain = KERNELS, HEAD_MAJOR, PORTABLE, INVARIANT, REGISTRY
+    files = {name: json.loads((folder / name).read_bytes()) for name in plain}
+    served = [ENGINE, LONG, LATENT_ENGINE, ONLINE]
+    if (folder / TRACES).exists():
+        served.append(TRACES)
+    return files | {name: scores.read(folder / name) for name in served}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
@@ -85,10 +84,6 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1
 
 def _times(value: float | None) -> str:
     return f"{value:.2f}x" if value else "-"
-
-
-def _us(value: float | None) -> str:
-    return f"{value:,.1f}" if value else "-"
 
 
 def _listed(parts: Sequence[str]) -> str:
@@ -104,9 +99,13 @@ def _source(files: Files, name: str) -> str:
         parts += [f"{results['layout']}-major pages", method(results)]
         parts.append(f"the median of {results['rounds']} rounds")
     else:
-        parts.append("prefix caching on")
-        repeats = results["repeats"]
-        parts.append(f"the median of {repeats} runs" if repeats > 1 else "one run of each load")
+        rows = results["rows"]
+        sizes = {row["setup"].get("cache_gib") for row in rows} - {None}
+        parts += [f"{size:g} GiB of cache" for size in sorted(sizes)]
+        runs = (run.get("all_tokens_per_s") for row in rows for run in row["engines"].values())
+        counts = sorted({len(each) if each else results["repeats"] for each in runs})
+        many = f"the median of {' or '.join(map(str, counts))} runs"
+        parts += ["prefix caching on", "one run of each load" if counts == [1] else many]
     return f"From `{name}`: {', '.join(parts)}."
 
 
@@ -124,20 +123,27 @@ def _main_peer(rows: Sequence[Row]) -> tuple[str, str]:
     ran, pair = _peers(rows), best(rows[0]["group"])
     if versions := [peer for peer in BEST_OF[pair] if peer in ran]:
         return pair, " or ".join(versions)
-    return FLASHINFER, FLASHINFER if FLASHINFER in ran else "-"
+    other = next((peer for peer in (FA2, FA2_TORCH, FLASHINFER) if peer in ran), "-")
+    return other, other
 
 
-def groups(files: Files, name: str = KERNELS) -> str:
+def _standing(rows: Sequence[Row]) -> tuple[str, str, str]:
+    """A group's peer, its mean ratio and its worst row's."""
+    peer, name = _main_peer(rows)
+    worst = min((ratio(row, peer) or 0 for row in opposed(rows)), default=None)
+    return name, _times(mean(rows, peer)), _times(worst)
+
+
+def groups(files: Files, latent: bool) -> str:
     lines = []
-    for group, rows in by_group(files[name]["rows"]).items():
-        peer, label = _main_peer(rows)
-        average = mean(rows, peer)
-        worst = min(ratio(row, peer) or 0 for row in rows)
-        floors = [row["over_floor"] for row in rows if row["over_floor"]]
-        over = _times(geometric_mean(floors) if len(floors) == len(rows) else None)
-        lines.append([f"`{group}`", label, str(len(rows)), _times(average), _times(worst), over])
+    for group, rows in by_group(files[KERNELS]["rows"]).items():
+        if (group in _LATENT_GROUPS) == latent:
+            peer, *ratios = _standing(rows)
+            floors = [row["over_floor"] for row in rows if row["over_floor"]]
+            over = geometric_mean(floors) if len(floors) == len(rows) else None
+            lines.append([f"`{group}`", peer, str(len(rows)), *ratios, _times(over)])
     header = ["Group", "Peer", "Rows", "Ratio", "Worst row", "Time over the floor"]
-    return f"{_table(header, lines, 2)}\n\n{_source(files, name)}"
+    return f"{_table(header, lines, 2)}\n\n{_source(files, KERNELS)}"
 
 
 def kernels(files: Files) -> str:
@@ -154,33 +160,21 @@ def kernels(files: Files) -> str:
         notes.append(f"Quire's largest error against float64 is {max(errors):.2%}.")
     if missing := sum(outcome["status"] != "ok" for outcome in outcomes):
         notes.append(f"It has no valid time on {missing} of the {len(rows)} rows.")
-    return "\n".join([groups(_ordinary(files)), *notes])
+    return "\n".join([groups(files, latent=False), *notes])
 
 
-def every_row(files: Files, name: str = KERNELS) -> str:
-    rows: list[Row] = files[name]["rows"]
-    names = [QUIRE, *_peers(rows)]
+def modes(files: Files) -> str:
+    settings = {
+        HEAD_MAJOR: "`--layout head`",
+        PORTABLE: "`QUIRE_TIER=portable`",
+        INVARIANT: "`VLLM_BATCH_INVARIANT=1`",
+    }
     lines = [
-        [
-            f"`{row['group']}`",
-            row["name"],
-            *(_us(good_times(row["outcomes"]).get(each)) for each in names),
-            _us(row["floor_us"]),
-            _times(ratio(row, _main_peer([row])[0])),
-        ]
-        for row in rows
+        [setting, f"`{name}`, {_gpu(files, name)}", f"`{group}`", *_standing(rows)]
+        for name, setting in settings.items()
+        for group, rows in by_group(files[name]["rows"]).items()
     ]
-    header = ["Group", "Workload", *names, "Floor", "Ratio"]
-    return f"{_table(header, lines, 2)}\n\n{_source(files, name)}"
-
-
-def overheads(files: Files) -> str:
-    lines = [
-        [row["name"], row["peer"]]
-        + [_us(good_times(row["outcomes"]).get(each)) for each in (QUIRE, row["peer"])]
-        for row in files[KERNELS]["overheads"]
-    ]
-    return _table(["Overhead", "Peer", "Quire, us", "Peer, us"], lines, 2)
+    return _table(["With", "From", "Group", "Peer", "Ratio", "Worst row"], lines, 4)
 
 
 def _time(files: Files, name: str, group: str, workload: str) -> float | None:
@@ -206,88 +200,107 @@ def cache_speeds(files: Files) -> str:
 
 
 def anchored_speeds(files: Files) -> str:
-    lines = []
+    gains = {}
     for row in by_group(files[KERNELS]["rows"]).get("anchored", []):
         ours, fp8 = (_time(files, KERNELS, group, row["name"]) for group in ("anchored", "fp8"))
-        lines.append([row["name"], _us(ours), _us(fp8), _times(ours and fp8 and fp8 / ours)])
-    header = ["Workload", "Anchored, us", "FP8, us", "Ratio"]
-    return f"{_table(header, lines)}\n\n{_source(files, KERNELS)}"
-
-
-def latent(files: Files) -> str:
-    own = _only(files, lambda group: group in _LATENT_GROUPS)
-    return groups(own).removesuffix(_source(own, KERNELS)) + every_row(own)
-
-
-def served(files: Files, name: str) -> list[dict[str, Any]]:
-    """The loads that both engines finished."""
-    return [row for row in files[name]["rows"] if row["ratio"]]
-
-
-def _compared(row: Mapping[str, Any], columns: Columns) -> list[str]:
-    pairs = (f"{row['quire'][k]:{f}} / {row['default'][k]:{f}}" for k, f in columns.values())
-    return [_times(row["ratio"]), *pairs]
-
-
-def engine(files: Files, name: str = ENGINE) -> str:
-    lines = [
-        [f"`{row['load']}`", str(row["layers"]), *_compared(row, _ENGINE_COLUMNS)]
-        for row in served(files, name)
-    ]
-    header = ["Load", "Layers", "Ratio", *_ENGINE_COLUMNS]
-    return f"{_table(header, lines)}\n\n{_source(files, name)}"
-
-
-def latent_engine(files: Files) -> str:
-    lines = [
-        [row["model"], row["load"], row["default"]["backend"], *_compared(row, _ENGINE_COLUMNS)]
-        for row in files[LATENT_ENGINE]["rows"]
-    ]
-    header = ["Model", "Load", "Default", "Ratio", *_ENGINE_COLUMNS]
-    return f"{_table(header, lines, 3)}\n\n{_source(files, LATENT_ENGINE)}"
-
-
-def online(files: Files) -> str:
-    if not files[ONLINE]["rows"]:
+        gains[row["name"]] = fp8 / ours if ours and fp8 else 0
+    if not gains or not all(gains.values()):
         return _UNMEASURED
-    results = files[ONLINE]
-    columns = {
-        "Tokens a second": ("output_throughput", ",.0f"),
-        "First token, ms": ("median_ttft_ms", ",.0f"),
-        "Its 99th percentile": ("p99_ttft_ms", ",.0f"),
-        "Between tokens, ms": ("median_itl_ms", ".1f"),
-        "Their 99th percentile": ("p99_itl_ms", ".1f"),
-    }
-    lines = [[f"`{row['load']}`", *_compared(row, columns)] for row in results["rows"]]
-    return (
-        f"{_table(['Load', 'Ratio', *columns], lines)}\n\n"
-        f"Each pair is Quire / {results['backends']['default']}, and a time is the median unless "
-        f"said. The model has {results['layers']} layers of Llama 3.1 8B's shape, and dummy "
-        f"weights.\n{_source(files, ONLINE)}"
+    worst, fastest = (pick(gains, key=gains.__getitem__) for pick in (min, max))
+    return _wrapped(
+        f"Over {len(gains)} calls, the anchored cache's speed over FP8's is "
+        f"{_times(geometric_mean(gains.values()))}: from {_times(gains[worst])} on `{worst}` to "
+        f"{_times(gains[fastest])} on `{fastest}`. {_source(files, KERNELS)}"
     )
 
 
+def label(name: str) -> str:
+    """Of an engine, in print."""
+    engine = Engine.parse(name)
+    backend = {DEFAULT: "vLLM", "quire": QUIRE}.get(engine.backend, engine.backend.upper())
+    cache = "" if engine.cache == "auto" else f" {engine.cache.replace('fp8', 'FP8')}"
+    return f"{backend}{cache}{' (lossy)' if engine.lossy else ''}"
+
+
+def headline_rows(files: Files) -> list[scores.Row]:
+    """The traces, and then the made-up loads. Of a load in both files, the traces' file counts."""
+    rows: dict[str, scores.Row] = {}
+    for name in filter(files.__contains__, (TRACES, ENGINE)):
+        for row in files[name]["rows"]:
+            if DEFAULT in row["engines"] and len(row["engines"]) > 1:
+                rows.setdefault(row["load"], row)
+    order = dict.fromkeys([*_TRACES, *(name for name in rows if name not in CONTESTS), *_LOADS])
+    return [rows[name] for name in order if name in rows]
+
+
 def engine_headline(files: Files) -> str:
-    rows = served(files, ENGINE)
+    rows = headline_rows(files)
     if not rows:
         return _UNMEASURED
-    gains = [f"{_times(row['ratio'])} {_LOADS[row['load']]}" for row in rows]
+    sources = list(filter(files.__contains__, (TRACES, ENGINE)))
+    gpus = list(dict.fromkeys(f"an {_gpu(files, name)}" for name in sources))
+    versions = list(dict.fromkeys(files[name]["machine"]["vllm"] for name in sources))
+    text = (
+        f"Tokens generated a second, over those of vLLM {_listed(versions)}'s default backend, on "
+        f"{_listed(gpus)} with {rows[0]['layers']} layers of Llama 3.1 8B's shape and dummy "
+        "weights."
+    )
+    others = [name for name in scores.engines(rows) if name != DEFAULT]
+    if any(Engine.parse(name).lossy for name in others):
+        text += " A lossy cache changes the model's output; the other columns are exact."
+    lines = [
+        [
+            (_TRACES | _LOADS).get(row["load"], f"`{row['load']}`"),
+            f"{row['engines'][DEFAULT]['tokens_per_s']:,.0f}",
+            *(_times(scores.ratio(row, name, DEFAULT)) for name in others),
+        ]
+        for row in rows
+    ]
+    header = ["Load", "vLLM, tokens a second", *map(label, others)]
+    return f"{_wrapped(text)}\n\n{_table(header, lines)}"
+
+
+def engine(files: Files) -> str:
+    """What lies behind the headline."""
+    rows = headline_rows(files)
+    names = scores.engines(rows)
+
+    def cell(run: scores.Figures | None) -> str:
+        if run is None:
+            return "-"
+        times = f"{run['first_token_ms']:,.0f}", scores.cell(run["per_token_ms"], ".1f")
+        shares = run.get("cache_hits"), run.get("keys_read")
+        return " / ".join([*times, *(f"{share:.0%}" for share in shares if share is not None)])
+
+    lines = [[f"`{row['load']}`", *(cell(row["engines"].get(n)) for n in names)] for row in rows]
+    sources = [_source(files, name) for name in (TRACES, ENGINE) if name in files]
+    return "\n".join([_table(["Load", *map(label, names)], lines), "", *sources])
+
+
+def gains(files: Files, name: str) -> str:
+    """Of each load that two engines served."""
+    found = [
+        f"{_times(scores.ratio(row, names[-1], names[0]))} on `{row['load']}`"
+        for row in files[name]["rows"]
+        if len(names := scores.engines([row])) > 1
+    ]
+    if not found:
+        return _UNMEASURED
     return _wrapped(
-        f"On an {_gpu(files, ENGINE)}, with {rows[0]['layers']} layers of Llama 3.1 8B's shape and "
-        f"dummy weights, Quire's tokens a second over those of vLLM "
-        f"{files[ENGINE]['machine']['vllm']}'s default backend are {_listed(gains)}."
+        f"Quire's tokens a second over the default backend's are {_listed(found)}. "
+        f"{_source(files, name)}"
     )
 
 
 def kernel_headline(files: Files) -> str:
     grouped = by_group(files[KERNELS]["rows"])
 
-    def gains(phrases: Mapping[str, str], peer: str) -> list[str]:
-        means = {name: mean(grouped.get(name, []), peer) for name in phrases}
-        return [f"{_times(value)} {phrases[name]}" for name, value in means.items() if value]
+    def means(phrases: Mapping[str, str], peer: str) -> list[str]:
+        found = {name: mean(grouped.get(name, []), peer) for name in phrases}
+        return [f"{_times(value)} {phrases[name]}" for name, value in found.items() if value]
 
     sentences = []
-    if plain := gains(_GROUPS, BEST_FA):
+    if plain := means(_GROUPS, BEST_FA):
         peer = "FlashAttention-3's"
         if FA4 in _peers(files[KERNELS]["rows"]):
             peer += ", or FlashAttention-4's where that was timed and is faster,"
@@ -298,7 +311,7 @@ def kernel_headline(files: Files) -> str:
             sentences.append(
                 f"Over an NVFP4 cache they are {_times(nvfp4)} as fast as FlashInfer's."
             )
-    if latent := gains(_LATENT_GROUPS, BEST_MLA):
+    if latent := means(_LATENT_GROUPS, BEST_MLA):
         ran = _peers([row for name in _LATENT_GROUPS for row in grouped.get(name, [])])
         peer = f"the faster of {_listed(ran)}" if len(ran) > 1 else ran[0]
         sentences.append(f"Latent attention's speed over {peer} is {_listed(latent)}.")
@@ -311,7 +324,10 @@ def architectures(files: Files) -> str:
     for row in results["rows"]:
         cause = "" if row["outcome"] == "unbuilt" else " ".join(row["detail"].split())
         names.setdefault((row["outcome"], cause), []).append(row["architecture"])
-    lines = [[*key, ", ".join(names[key]), str(len(names[key]))] for key in sorted(names)]
+    lines = [
+        [*key, ", ".join(names[key]) if key[1] else f"See `{REGISTRY}`", str(len(names[key]))]
+        for key in sorted(names)
+    ]
     return (
         f"{_table(['Outcome', 'Cause', 'Architectures', 'Count'], lines, 3)}\n\n"
         f"From `{REGISTRY}`: the {len(results['rows'])} of vLLM {results['vllm']}'s "
@@ -327,17 +343,13 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "engine-headline": engine_headline,
     "kernel-headline": kernel_headline,
     "engine": engine,
-    "engine-long": partial(engine, name=LONG),
-    "engine-latent": latent_engine,
-    "serve": online,
+    "engine-long": partial(gains, name=LONG),
+    "engine-latent": partial(gains, name=LATENT_ENGINE),
+    "serve": partial(gains, name=ONLINE),
     "anchored": anchored_speeds,
-    "latent": latent,
+    "latent": partial(groups, latent=True),
     "architectures": architectures,
     "kernels": kernels,
-    "every-row": lambda files: every_row(_ordinary(files)),
-    "overheads": overheads,
-    "flashinfer": partial(groups, name=HEAD_MAJOR),
-    "portable": partial(groups, name=PORTABLE),
-    "batch-invariant": partial(every_row, name=INVARIANT),
+    "modes": modes,
     "cache-speeds": cache_speeds,
 }

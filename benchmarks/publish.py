@@ -12,6 +12,8 @@ from pathlib import Path
 import chart
 import figures
 
+from vllm_plugin.tools.bench.output import describe
+
 ROOT = Path(__file__).resolve().parents[1]
 _START = "<!-- figures:"
 _REGION = re.compile(rf"^({_START} (\S+) -->\n)(?:(?!{_START}).*\n)*?(<!-- end -->)$", re.MULTILINE)
@@ -36,10 +38,11 @@ def pages(root: Path, files: figures.Files) -> dict[Path, bytes]:
 
 
 def charts(root: Path, files: figures.Files) -> dict[Path, bytes]:
-    loads = files[figures.ENGINE] | {"rows": figures.served(files, figures.ENGINE)}
+    machine = files.get(figures.TRACES, files[figures.ENGINE])["machine"]
+    loads = chart.draw_engine(figures.headline_rows(files), describe(machine))
     return {
         root / "docs/speed.svg": chart.image(chart.draw(files[figures.KERNELS]), "svg"),
-        root / "docs/engine.svg": chart.image(chart.draw_engine(loads), "svg"),
+        root / "docs/engine.svg": chart.image(loads, "svg"),
     }
 
 

@@ -13,9 +13,9 @@ from time import monotonic, sleep
 from typing import Any
 
 from chats import PASSWORD_WORDS, TURNS, Chat, new_chats
+from driver import progress
 from endpoint import Endpoint, started, unwind_on_sigterm
-from engine import find_gpu, progress
-from loads import Engine
+from loads import QUIRE, Engine
 
 from vllm_plugin.tools.bench import output
 from vllm_plugin.tools.bench.command import at_least
@@ -173,13 +173,15 @@ def read_metrics(server: Endpoint, results: dict[str, Any]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
+    from vllm_plugin.tools.bench.suite import find_gpu  # Loads torch, which --help does without.
+
     try:
         output.check_new(args.output)
-        machine = output.machine(find_gpu()[0])
+        machine = output.machine(find_gpu()[1])
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    engine, flags = Engine(True, args.kv_cache_dtype), server_flags(args)
+    engine, flags = Engine(QUIRE, args.kv_cache_dtype), server_flags(args)
     results: dict[str, Any] = {"machine": machine, "model": args.model, "server_flags": flags}
     results |= {"kv_cache_dtype": args.kv_cache_dtype, "system_tokens": args.system_tokens}
     results |= {"rounds": 0, "seconds": 0, "memory_mib": {}, "failures": ["it did not finish"]}

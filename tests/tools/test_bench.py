@@ -26,7 +26,13 @@ from vllm_plugin.tools.bench import (
 )
 from vllm_plugin.tools.bench.contender import Quire, Unsupported
 from vllm_plugin.tools.bench.overheads import QuireWriter
-from vllm_plugin.tools.bench.peers_vllm import Cascade, FlashAttention3, FlashAttention4
+from vllm_plugin.tools.bench.peers_torch import TorchFlashAttention2
+from vllm_plugin.tools.bench.peers_vllm import (
+    Cascade,
+    FlashAttention2,
+    FlashAttention3,
+    FlashAttention4,
+)
 from vllm_plugin.tools.bench.workloads import (
     Workload,
     decodes,
@@ -209,6 +215,26 @@ def test_the_flash_peers_arguments_describe_the_workload(simulated, flash, spec)
     assert [outcome["status"] for outcome in outcomes.values()] == ["ok"] * 3, outcomes
 
 
+@pytest.mark.parametrize("spec", [SMALL, windowed(SMALL, 32)], ids=["plain", "window"])
+def test_both_fa2_peers_arguments_describe_the_workload(simulated, flash, monkeypatch, spec):
+    schema = torch.ops.aten._flash_attention_forward.default._schema
+
+    def unpaged(*positional, **named):
+        names = [argument.name for argument in schema.arguments]
+        assert named.keys() <= set(names[len(positional) :])
+        a = SimpleNamespace(**dict(zip(names, positional, strict=False)), **named)
+        lengths = a.max_q, a.cum_seq_q, a.max_k, a.cum_seq_k
+        mask = {"causal": a.is_causal, "window_size": (a.window_size_left, a.window_size_right)}
+        return vllm_plugin.flash_attn_varlen_func(a.query, a.key, a.value, *lengths, **mask), None
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", unpaged)
+    peers = [FlashAttention2, TorchFlashAttention2]
+    for layer_spec, status in ((spec, "ok"), (fp8(spec), "skipped")):
+        tensors = case.Case(Workload("mixed", "small", layer_spec, STEP), simulated)
+        outcomes = measure.measure(tensors, peers, 3)
+        assert [outcome["status"] for outcome in outcomes.values()] == [status] * 2, outcomes
+
+
 def test_the_cascade_sits_out_unless_the_whole_batch_has_a_prefix(simulated):
     with pytest.raises(Unsupported, match="whole batch"):
         Cascade(case.Case(replace(TREE, prefixes=((64, 2),)), simulated))
@@ -251,6 +277,10 @@ def test_the_faster_flash_attention_counts_on_each_row():
     rows = [row(Quire=100, FA3=400, FA4=200), row(Quire=100, FA3=100, FA4=900), row(Quire=1, FA3=4)]
     assert ratios.groups(rows)[0]["means"] == pytest.approx({"Best FA": 2, "FA3": 16 ** (1 / 3)})
     assert ratios.groups([*rows, row(FA3=100)])[0]["means"] == {}
+    for status, means in (("skipped", ratios.groups(rows)[0]["means"]), ("wrong", {})):
+        lone = row(Quire=1)
+        lone["outcomes"]["FA3"] = {"status": status}
+        assert ratios.groups([*rows, lone])[0]["means"] == means
 
 
 @pytest.mark.parametrize(

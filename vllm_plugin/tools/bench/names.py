@@ -4,8 +4,8 @@ from ...core.formats import CUSTOM_FORMATS
 
 QUIRE, FA3, FA4, CASCADE = "Quire", "FA3", "FA4", "Cascade"
 FLASHINFER, XQA, TRITON = "FlashInfer", "XQA", "Triton"
-FLASHMLA = "FlashMLA"
-PEERS = (FA3, FA4, CASCADE, FLASHINFER, XQA, TRITON, FLASHMLA)
+FLASHMLA, FA2, FA2_TORCH = "FlashMLA", "FA2", "FA2-torch"
+PEERS = (FA2, FA2_TORCH, FA3, FA4, CASCADE, FLASHINFER, XQA, TRITON, FLASHMLA)
 BEST_FA, BEST_MLA = "Best FA", "Best MLA"
 BEST_OF = {BEST_FA: (FA3, FA4), BEST_MLA: (FA3, FLASHMLA)}  # On each row, the faster that ran.
 

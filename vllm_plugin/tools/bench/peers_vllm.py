@@ -7,7 +7,7 @@ import torch
 
 from .case import Cache, Case
 from .contender import FP8_TOLERANCE, Contender, Unsupported
-from .names import CASCADE, FA3, FA4, TRITON
+from .names import CASCADE, FA2, FA3, FA4, TRITON
 
 
 class _VllmKernel(Contender):
@@ -57,6 +57,25 @@ class _FlashAttention(_VllmKernel):
         self.attend = vllm_flash_attn.flash_attn_varlen_func
         self.schedule = vllm_flash_attn.get_scheduler_metadata
         self.arguments |= {"fa_version": version, "s_aux": case.sinks}
+
+
+def check_fa2_serves(case: Case) -> None:
+    spec = case.spec
+    if spec.format.quantised or spec.sinks:
+        raise Unsupported("takes no quantised cache and no sinks")
+    if not spec.head_size == spec.head_size_v <= 256:
+        raise Unsupported("takes keys and values of one size, up to 256")
+
+
+class FlashAttention2(_FlashAttention):
+    """What vLLM picks on an A100 or a consumer card."""
+
+    name = FA2
+
+    def __init__(self, case: Case) -> None:
+        check_fa2_serves(case)
+        super().__init__(case, 2)
+        self.arguments["num_splits"] = 1 if case.spec.batch_invariant else 0
 
 
 class FlashAttention3(_FlashAttention):

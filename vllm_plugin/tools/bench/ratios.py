@@ -31,14 +31,18 @@ def ratio(row: Row, peer: str) -> float | None:
     return min((row["ratios"][name] for name in names if name in row["ratios"]), default=None)
 
 
-def _unopposed(row: Row) -> bool:
-    tried = {name for name, outcome in row["outcomes"].items() if outcome["status"] != "skipped"}
-    return tried == {QUIRE} and row["over_floor"] is not None
+def opposed(rows: Sequence[Row]) -> list[Row]:
+    """Without the rows that Quire served and every peer sat out."""
+
+    def tried(row: Row) -> int:
+        return sum(outcome["status"] != "skipped" for outcome in row["outcomes"].values())
+
+    return [each for each in rows if tried(each) > 1 or each["over_floor"] is None]
 
 
 def mean(rows: Sequence[Row], peer: str) -> float | None:
     """Geometric. None unless every row that some peer tried has a ratio: no bad row drops out."""
-    rows = [each for each in rows if not _unopposed(each)]
+    rows = opposed(rows)
     found = [value for each in rows if (value := ratio(each, peer))]
     return geometric_mean(found) if found and len(found) == len(rows) else None
 

@@ -21,11 +21,14 @@ from .names import FA4
 from .overheads import Overhead
 from .peers_flashinfer import FlashInfer, Xqa
 from .peers_latent import FlashAttention3Latent, FlashMla
-from .peers_vllm import Cascade, FlashAttention3, FlashAttention4, Triton
+from .peers_torch import TorchFlashAttention2
+from .peers_vllm import Cascade, FlashAttention2, FlashAttention3, FlashAttention4, Triton
 from .results import SPACED, OverheadRow, Results
 from .workloads import Workload
 
 _PEERS: tuple[type[Contender], ...] = (
+    FlashAttention2,
+    TorchFlashAttention2,
     FlashAttention3,
     FlashAttention4,
     Cascade,
