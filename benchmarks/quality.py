@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from vllm_plugin.tools import quality
-from vllm_plugin.tools.quality import Cache, Layer
+from vllm_plugin.tools.quality.attention import Layer, attend
+from vllm_plugin.tools.quality.report import render
+from vllm_plugin.tools.quality.scores import score
+from vllm_plugin.tools.quality.subject import Cache, Subject
 
 LARGE_CHANNELS, GAIN = [5, 37], 12
 OFFSETS = {30: 45.0, 31: -70.0, 62: 95.0, 63: -125.0}
 
 
-def with_outliers(attend: Callable[[Layer], Tensor], layer: Layer) -> Tensor:
+def with_outliers(inner: Callable[[Layer], Tensor], layer: Layer) -> Tensor:
     """Makes keys like those reported of Qwen2.5, in a way that leaves exact attention as it is.
 
     They reach the writer as float16: bfloat16 would itself round away much of an offset channel.
@@ -25,7 +28,7 @@ def with_outliers(attend: Callable[[Layer], Tensor], layer: Layer) -> Tensor:
     q[..., LARGE_CHANNELS] /= GAIN
     k[..., LARGE_CHANNELS] *= GAIN
     k[..., list(OFFSETS)] += k.new_tensor(list(OFFSETS.values()))
-    return attend(replace(layer, q=q.to(layer.q.dtype), k=k.half(), v=layer.v.half()))
+    return inner(replace(layer, q=q.to(layer.q.dtype), k=k.half(), v=layer.v.half()))
 
 
 def attend_int4(layer: Layer) -> Tensor:
@@ -43,7 +46,7 @@ def attend_int4(layer: Layer) -> Tensor:
     zeros = scales.view(torch.int32) & 15  # A scale's last bits are its zero point.
     levels = torch.stack((codes & 15, codes >> 4), -1).flatten(-2) - zeros[..., None]
     k, v = single_rht(levels * scales[..., None], inverse=True)[:, 0] / (size & -size)
-    return quality.attend(None, replace(layer, k=k.to(layer.q.dtype), v=v.to(layer.q.dtype)))
+    return attend(None, replace(layer, k=k.to(layer.q.dtype), v=v.to(layer.q.dtype)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if args.int4 and not torch.cuda.is_available():
             raise ValueError("--int4 needs a GPU")
-        subject = quality.Subject(args)
+        subject = Subject(args)
         caches, size = subject.caches(), subject.specs[0].head_size
         if args.outliers and size <= max(OFFSETS):
             raise ValueError(f"--outliers needs a head size of 64 or more, not {size}")
@@ -66,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 f"{name}, outliers": replace(cache, attend=partial(with_outliers, cache.attend))
                 for name, cache in caches.items()
             }
-        print(quality.render(subject.score(caches), args.json))
+        print(render(score(subject, caches, args), args.json))
     except (ValueError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
