@@ -94,6 +94,20 @@ def test_the_needed_decode_line_has_the_tile_that_fits(spec, queries, sizes):
     assert (need.qgroup, need.headsize, need.pagesize) == sizes
 
 
+@pytest.mark.parametrize(
+    ("size", "size_v"), [(64, 64), (128, 128), (192, 128), (192, 192), (256, 256)]
+)
+def test_default_preset_serves_both_parts_of_decode_context_parallelism(size, size_v):
+    layouts = (
+        dict(block_size=16, causal=False),
+        dict(block_size=64, causal=False),
+        dict(block_size=None),
+    )
+    for layout, queries, kernels in product(layouts, (1, 4, 2048), (DEFAULT, PORTABLE)):
+        spec = layer(size, 16, head_size_v=size_v, lse=True, **layout)
+        assert not select(kernels, spec, queries).gap
+
+
 def test_default_preset_serves_common_layers():
     for size, group, block_size, window, extras, queries in product(
         (64, 80, 96, 128, 192, 256),

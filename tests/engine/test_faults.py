@@ -109,3 +109,27 @@ def test_spawned_tensor_parallel_workers_answer_until_any_rank_has_a_fault(alone
     }
     results = alone(variables, generate_then_fault, folder, prompts, tensor_parallel_size=2)
     models.assert_greedy(model, prompts, results)
+
+
+def warm_up_again(folder):
+    """As elastic expert parallelism does, once with nothing pending and once with a fault."""
+    with jobs.engine(folder, jobs.Run()) as llm:
+        worker = jobs.worker(llm)
+        llm.generate({"prompt_token_ids": [5, 6]}, use_tqdm=False)
+        before = worker.quire_counts()
+        worker.compile_or_warm_up_model()
+        after = worker.quire_counts()
+
+        guard = mock.Mock()
+        guard.raise_fault.side_effect = [IndexFault("block_id", 0, 0, BAD), None, None]
+        with mock.patch("vllm_plugin.engine.faults.GUARDS", [guard]):
+            with pytest.raises(IndexFault, match=str(BAD)):
+                worker.compile_or_warm_up_model()
+            with pytest.raises(IndexFault, match=str(BAD)):
+                llm.generate({"prompt_token_ids": [5, 6]}, use_tqdm=False)
+    return before, after
+
+
+def test_warming_up_again_keeps_the_counts_and_a_pending_fault(on_cpu, saved):
+    before, after = on_cpu(warm_up_again, saved("llama")[0])
+    assert before == after and before["fallback_calls"] > 0

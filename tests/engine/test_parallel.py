@@ -18,7 +18,7 @@ def generate_sharded(*args, **options):
 
 
 @pytest.mark.parametrize(
-    ("style", "interleave"), [("one-kv-head", 4), ("deepseek", 1), ("glm-sparse", 1)]
+    ("style", "interleave"), [("one-kv-head", 4), ("deepseek", 1), ("glm-sparse", 4)]
 )
 def test_each_rank_caches_half_the_context(on_cpu, saved, style, interleave):
     folder, model = saved(style)
@@ -36,6 +36,14 @@ def test_each_pipeline_stage_serves_its_layers(on_cpu, saved):
     prompts = models.prompts(70, 9)
     run = on_cpu(jobs.generate, folder, prompts, pipeline_parallel_size=2, variables=SPAWNED)
     models.assert_greedy(model, prompts, run.rounds[0])
+
+
+def test_a_sparse_model_drafts_over_interleaved_shares_as_nixl_has_them(on_cpu, saved):
+    drafts = "--speculative-config.method=ngram --speculative-config.num_speculative_tokens=2"
+    options = f"-tp 2 -dcp 2 --block-size 64 --cp-kv-cache-interleave-size 64 {drafts}"
+    assert on_cpu(refusal, saved("glm-sparse")[0], options) == ""
+    # As with vLLM's own backends for such layers.
+    assert "cp_kv_cache_interleave_size" in on_cpu(refusal, saved("one-kv-head")[0], options)
 
 
 def refusal(folder, options):

@@ -2,6 +2,8 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,11 +43,13 @@ class Counters:
             if layer.impl.quantised:
                 layer.impl.saturated = self._live[2:]
 
-    def start(self, config: VllmConfig) -> None:
-        """Forget the warm-up."""
-        self._live.zero_()
+    @contextmanager
+    def warming_up(self, config: VllmConfig) -> Iterator[None]:
+        """It is not counted, and neither is anything before the first."""
+        live, calls = (self._live.clone(), self._fallback_calls) if self._tiers else (0, 0)
+        yield
+        self._live[:], self._fallback_calls = live, calls
         self._copy.copy_(self._live)
-        self._fallback_calls = 0
         self._tiers = coverage.tiers(config)
 
     def after_step(self, idle: bool) -> None:

@@ -55,6 +55,8 @@ class Workers(Collector):
         try:
             # The client's own `collective_rpc` drops the answers of all engines but the first.
             ask = client.engine_core.call_utility_all_async
+            if any(await ask("is_sleeping")):  # Workers may be checkpointed, and count nothing.
+                return
             engines = await ask("collective_rpc", "quire_counts")
             self._answers = [answer for workers in engines for answer in workers]
         except Exception as error:  # vLLM's own metrics must outlive its engine.

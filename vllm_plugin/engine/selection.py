@@ -41,17 +41,6 @@ def member() -> Any:
     return AttentionBackendEnum[NAME]
 
 
-def choose_for_drafter(config: Any) -> None:
-    """Other drafters inherit the model's backend. DFlash and its kin would get vLLM's default."""
-    speculation, backend = config.speculative_config, config.attention_config.backend
-    if speculation is None or speculation.attention_backend is not None or not is_quire(backend):
-        return
-    from vllm.v1.worker.gpu.spec_decode.dflash.config import DFlashSpeculatorConfig
-
-    if isinstance(speculation.speculator_config, DFlashSpeculatorConfig):
-        speculation.attention_backend = backend
-
-
 def check_platform() -> None:
     """Other platforms would ignore the choice of backend, or fail without naming the cause."""
     from vllm.platforms import current_platform

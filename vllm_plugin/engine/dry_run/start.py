@@ -24,11 +24,12 @@ from vllm.v1.attention.backends.utils import (
 )
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, resolve_mamba_block_size
 from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.worker.cp_utils import check_attention_cp_compatibility
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from .. import coverage, refusals
+from .. import coverage, drafters, refusals
 from ..cpu.platform import QuireCpuPlatform
 from ..layers import quire_layers
 from ..metadata import QuireMetadataBuilder
@@ -89,7 +90,9 @@ def _pages(config: VllmConfig) -> dict[str, KVCacheSpec]:
 
 
 def _layers(config: VllmConfig) -> Report:
+    drafters.check(config)
     _build(config)
+    check_attention_cp_compatibility(config)
     coverage.require_a_layer(config)
     coverage.check_fp8_is_private(config)
     refusals.check_nvfp4_is_private(config)

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention.sparse_mla_attention import (
     SparseMLACommonMetadata,
     SparseMLACommonMetadataBuilder,
 )
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata, MultipleOf
 from vllm.v1.attention.backends.mla import sparse_utils
 from vllm.v1.attention.ops import metadata as token_maps
@@ -85,6 +86,9 @@ class SparseBuilder(LatentBuilder, SparseMLACommonMetadataBuilder[SparseMetadata
 
 
 class SparseImpl(LatentImpl, SparseMLACommonImpl[SparseMetadata]):
+    # A draft has its own list, as any token does, so it matters not how ranks share the keys.
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
     def chosen(self) -> Tensor:
         """The positions that the indexer chose for each token, and -1 for none."""
         assert self.topk_indices_buffer is not None
@@ -157,6 +161,15 @@ class QuireSparseBackend(LatentBackend):
     ) -> list[int | MultipleOf]:
         """The indexer's pages have 64 tokens. vLLM would find that out after reading weights."""
         return [MultipleOf(64)]
+
+    @classmethod
+    def supports_combination(cls, *args: Any, **kwargs: Any) -> str | None:
+        if current_platform.is_cuda() and not current_platform.support_deep_gemm():
+            return (
+                "vLLM's indexer, which chooses a sparse model's keys, needs DeepGEMM, and so a "
+                "Hopper or Blackwell GPU"
+            )
+        return super().supports_combination(*args, **kwargs)
 
     @classmethod
     def is_sparse(cls) -> bool:

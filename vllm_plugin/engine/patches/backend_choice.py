@@ -1,7 +1,8 @@
 """Give each layer the right one of Quire's backends.
 
 vLLM has one class for a backend's name, so every platform would give a latent layer the ordinary
-one. That for XPUs knows only vLLM's own backends: it refuses any other, or passes it over.
+one. That for XPUs knows only vLLM's own backends: it refuses any other, or passes it over. No
+platform's refusal of a cache dtype says what to use.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ def apply(platform: Platform) -> None:
     def get_attn_backend_cls(
         selected_backend: Any, attn_selector_config: Any, **others: Any
     ) -> str:
-        if is_quire(selected_backend) and (attn_selector_config.use_mla or platform.is_xpu()):
+        if is_quire(selected_backend):
             return validated_path(selected_backend, attn_selector_config)
         return choose(selected_backend, attn_selector_config, **others)
 

@@ -32,10 +32,11 @@ def apply() -> None:
         config = create(self, *args, **kwargs)
         if selection.selected(config):
             with compatibility.naming_what_is_gone():
+                from .. import drafters
                 from . import serve_http
 
                 serve_http.apply()
-                selection.choose_for_drafter(config)
+                drafters.choose_backend(config)
         elif (name := getattr(self, "kv_cache_dtype", None)) in CUSTOM_FORMATS:
             raise ValueError(
                 f"only Quire reads the {name} cache: add --attention-backend {NAME}, "

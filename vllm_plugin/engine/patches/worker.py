@@ -11,7 +11,7 @@ import torch
 from vllm.distributed import get_pp_group
 
 from ...runtime.device import device_at
-from .. import coverage, logger, refusals
+from .. import coverage, drafters, logger, refusals
 from ..counters import Counters
 from ..faults import FaultWatch
 from ..layers import quire_layers
@@ -55,9 +55,11 @@ class QuireWorker(Worker):
     quire_counters: Counters
     # An earlier pipeline stage has no tokens to wait for, so it waits for this.
     _stage_done: torch.Event | None = None
+    _serving = False
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         refusals.check_indexer_can_run(self.vllm_config)
+        drafters.check(self.vllm_config)
         models.before_building(self.vllm_config)
         super().load_model(*args, **kwargs)
         self.quire_counters.attach(self.vllm_config)
@@ -73,14 +75,22 @@ class QuireWorker(Worker):
             extensible_cache.apply(self.model_runner.extensible_kv_cache, layers)
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
-        coverage.announce(self.vllm_config, self.fault_watch.device)
-        times = super().compile_or_warm_up_model(*args, **kwargs)
-        if self.fault_watch.device.place.type == "cuda":
-            self.synchronize_device()
+        if self._serving:  # Elastic expert parallelism warms up again, after real steps.
+            self._wait_for_faults()
+            self.fault_watch.check()
+        else:
+            coverage.announce(self.vllm_config, self.fault_watch.device)
+        with self.quire_counters.warming_up(self.vllm_config):
+            times = super().compile_or_warm_up_model(*args, **kwargs)
+            self._wait_for_faults()
         if fault := self.fault_watch.take():  # Made-up requests, which answer nobody.
             logger.warning("A kernel left out an entry of vLLM's warm-up: %s", fault)
-        self.quire_counters.start(self.vllm_config)
+        self._serving = True
         return times
+
+    def _wait_for_faults(self) -> None:
+        if self.fault_watch.device.place.type == "cuda":
+            self.synchronize_device()
 
     def execute_model(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         output = super().execute_model(scheduler_output, *args, **kwargs)

@@ -1,11 +1,16 @@
 """Unlimited-OCR lists the backends that have R-SWA. For Triton's it changes no setting."""
 
 from functools import cache, wraps
+from logging import LogRecord
 from typing import Any
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from ...selection import is_quire
+
+
+def _is_true(record: LogRecord) -> bool:
+    return "TritonAttention" not in str(record.msg)
 
 
 @cache
@@ -25,9 +30,11 @@ def apply() -> None:
             verify(vllm_config)
             return
         attention.backend = AttentionBackendEnum.TRITON_ATTN
+        config.logger.addFilter(_is_true)
         try:
             verify(vllm_config)
         finally:
             attention.backend = chosen
+            config.logger.removeFilter(_is_true)
 
     rules.verify_and_update_config = staticmethod(verify_and_update_config)
