@@ -13,7 +13,7 @@ ALIGNMENT = 16  # Of TMA, cp.async and vector stores.
 def _forms(tensors: Iterable[object]) -> list[object]:
     return [
         (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT)
-        if isinstance(x, Tensor)
+        if x is not None and isinstance(x, Tensor)  # Which is slow to say no.
         else type(x)
         for x in tensors
     ]

@@ -66,7 +66,8 @@ class Format:
         self.latent = self.latent_sizes is not None
         self.needs_pages = any(part.per_page for part in self.extras)
         # `block_scales` of this type carry their format's name, and each has its own.
-        self.Views: Any = namedtuple("Views", [part.name for part in self.extras])  # type: ignore[misc]
+        make: Any = namedtuple
+        self.Views = make("Views", [part.name for part in self.extras])
         self.Views.kv_format = self.name
 
     def data_width(self, head_size: int, side: int) -> int:
