@@ -31,7 +31,8 @@ class Replayer:
             jit_monitor_verbose=True,
             worker_extension_cls=f"{Probe.__module__}.{Probe.__name__}",
         )
-        self._engine, self._config = self._llm.llm_engine, self._llm.llm_engine.vllm_config
+        self._engine: Any = self._llm.llm_engine
+        self._config: Any = self._engine.vllm_config
         self._quire, self._sent = engine.quire, 0
         self._running: dict[str, tuple[Request, Iterator[tuple[Request, Any]]]] = {}
 
