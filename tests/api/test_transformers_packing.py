@@ -122,6 +122,14 @@ def test_what_would_join_documents_is_refused(torch_tier, style, others, cause):
         load(torch_tier, style)(**pack(torch_tier, style)[0], **others)
 
 
+def test_the_rows_of_an_image_are_no_documents(torch_tier):
+    patches = torch.arange(3, 23)  # From the middle of a row of 5, as a later chunk has them.
+    image = torch.stack([0 * patches, patches // 5, patches % 5])[:, None] + 4
+    row = pack(torch_tier, "m-rope")[0] | {"position_ids": image}
+    actual, expected = (load(torch_tier, "m-rope", name)(**row)[0] for name in ("quire", "eager"))
+    assert_tokens_close(torch_tier, actual, expected)
+
+
 def test_a_cache_never_joins_documents(torch_tier):
     (row, _), model = pack(torch_tier, "llama", 2), load(torch_tier, "llama")
     with pytest.raises(NotImplementedError, match="cannot be continued"):
@@ -145,7 +153,7 @@ def test_a_recurrent_model_padded_on_the_left_gives_eagers_results(torch_tier):
     ids = pack(torch_tier, "recurrent")[0]["input_ids"].view(2, 10)
     real = torch.arange(10) >= torch.tensor([[4], [0]])
     actual, expected = (
-        load(torch_tier, "recurrent", name)(ids, attention_mask=real)[0][real]
+        load(torch_tier, "recurrent", name)(ids * real, attention_mask=real)[0][real]
         for name in ("quire", "eager")
     )
     assert_tokens_close(torch_tier, actual, expected)

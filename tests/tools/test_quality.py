@@ -123,7 +123,7 @@ def test_the_context_holds_the_answer_to_every_question():
             after = Counter(context[at + distance] for at, x in enumerate(context) if x == name)
             (best, count), *rest = after.most_common()
             assert [best] == [words[token] for token in request.targets]
-            assert all(count >= 3 * other for _, other in rest)
+            assert all(count >= 6 * other for _, other in rest)
             assert bool(rest) == (task == tasks.COMMONEST)
             if task == tasks.EARLIER:
                 assert len(question) - question.index(name) == 202

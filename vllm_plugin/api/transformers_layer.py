@@ -77,7 +77,7 @@ def attention(
     call = partial(layer_call, marks, causal, attention_mask)
     with torch.no_grad():
         if attention_mask is None:
-            rows = Rows.of(None, *q.shape[:2], 0, 0)
+            rows = Rows.of(None, q.shape[0], q.shape[1], 0, 0)
             if number_documents(call(), rows, k.shape[1]) is not None:
                 refuse("the model makes no mask")
             side = -1 if sliding_window is None else sliding_window - 1

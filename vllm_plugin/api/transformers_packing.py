@@ -95,8 +95,8 @@ def _restarts(positions: object, rows: Rows) -> Tensor:
     row, token = rows.real.nonzero().unbind(1)
     first = row != pad(row, (1, 0), value=-1)[:-1]
     if positions.dim() == 3:  # An image's axes go back too, but never all to the row's start.
-        at = positions.amax(0).cpu().expand_as(begins)[row, token]
-        before = at[first][first.cumsum(0) - 1]
+        least, at = (x.expand_as(begins)[row, token] for x in positions.cpu().aminmax(dim=0))
+        before = least[first][first.cumsum(0) - 1]
     else:
         at = positions.cpu().expand_as(begins)[row, token]
         before = at.roll(1)

@@ -90,7 +90,8 @@ def _write_files(args: argparse.Namespace, layers: "list[AttentionSpec]") -> dic
     from . import coverage
 
     needed, folder = coverage.minimal(layers), args.output_dir.expanduser().absolute()
-    files, variables = {}, {}
+    files: dict[Path, str] = {}
+    variables = {}
     for kind, variants in needed.items():
         path = folder / f"{kind}.conf"
         files |= _pending(path, KINDS[kind], variants, args.force)

@@ -23,11 +23,15 @@ _NAMES = (
     "Peter Quentin Rachel Simon Tina Ursula Victor Wendy Xavier Yvonne Zack Arthur Betty Carlos "
     "Diana Edward Fiona"
 )
-_WORDS = "tea rice fish milk bread soup cake corn beans cheese honey wine eggs nuts jam pasta"
+_WORDS = (
+    "tea rice fish milk bread soup cake corn beans cheese honey wine eggs nuts jam pasta apples "
+    "bacon beef beer butter candy chicken coffee cookies cream grapes ham juice lamb onions pie "
+    "pizza pork salad salmon steak sugar toast turkey"
+)
 _GAP = 200  # Tokens between a question and the prompt's end.
 _REQUEST_ROOM = _GAP + 56
 _TOKENS_FOR_A_NAME = 128  # The least of the context: passwords stay sparse, and counts clear.
-_SHARES = (3, 1, 1, 1)  # Of a person's words.
+_SHARES = (6, 1, 1, 1)  # Of a person's words.
 
 
 @dataclass(frozen=True)
