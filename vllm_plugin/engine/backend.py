@@ -13,10 +13,11 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from ..core.formats import CUSTOM_FORMATS, NVFP4, VLLM_FORMATS, Format
 from ..core.spec import MAX_HEAD_SIZE, QUERY_DTYPES, dtype_of
-from . import NAME
+from . import NAME, connectors
 from .compatibility import check_vllm
 from .impl import QuireImpl
 from .metadata import QuireMetadataBuilder
+from .packed import packed_spec
 
 
 def _configured_format() -> Format | None:
@@ -54,9 +55,8 @@ class QuireBackend(AttentionBackend):
         return [MultipleOf(16)]
 
     @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        """All of them. Head-major comes first: a head's part of a page is then one run of bytes."""
-        return tuple(sorted(KVCacheLayout, key=lambda layout: layout != KVCacheLayout.LBHNC))
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...] | None:
+        return connectors.layouts(get_current_vllm_config_or_none())
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
@@ -80,7 +80,7 @@ class QuireBackend(AttentionBackend):
         if format.head_slots > 1:
             spec = replace(spec, num_head_slots=format.head_slots * spec.num_kv_heads)
         width = format.page_width(spec.head_size, spec.head_size_v, tokens)
-        return replace(spec, state_content_bytes=width * format.itemsize)
+        return packed_spec(replace(spec, state_content_bytes=width * format.itemsize), format)
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

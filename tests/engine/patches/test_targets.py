@@ -11,6 +11,7 @@ import pytest
 
 PATCHES = Path(__file__).parents[3] / "vllm_plugin/engine/patches"
 MODELS = "model_executor/models"
+CONNECTORS = "distributed/kv_transfer/kv_connector/v1"
 # By patch: the digest, and each target as a file of vLLM and perhaps a definition in it.
 TARGETS = {
     "backend_choice": (
@@ -25,6 +26,7 @@ TARGETS = {
         "model_executor/layers/utils:check_cpu_sgl_kernel",
     ),
     "engine_args": ("58e3d9ce", "engine/arg_utils:EngineArgs.create_engine_config"),
+    "example_connector": ("12d473e5", f"{CONNECTORS}/example_connector:ExampleConnector"),
     "executor": (
         "961687c1",
         "v1/executor/abstract:Executor.__init__",
@@ -37,6 +39,11 @@ TARGETS = {
     "models/rnj1": ("992b23ac", f"{MODELS}/rnj1:Rnj1Attention"),
     "models/unlimited_ocr": ("0f6961ae", f"{MODELS}/config:UnlimitedOCRForCausalLMConfig"),
     "models/whisper_causal": ("6fd61458", f"{MODELS}/whisper_causal"),
+    "mooncake_store": (
+        "960fe48f",
+        f"{CONNECTORS}/mooncake_store/worker:_resolve_cache_prefix",
+        f"{CONNECTORS}/mooncake_store/layout:PoolKey",
+    ),
     "serve_http": (
         "2b31cb40",
         "entrypoints/launchers/api_server/entry",

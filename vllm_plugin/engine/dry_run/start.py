@@ -29,7 +29,7 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from .. import coverage, drafters, refusals
+from .. import connectors, coverage, drafters, own_backends, refusals
 from ..cpu.platform import QuireCpuPlatform
 from ..layers import quire_layers
 from ..metadata import QuireMetadataBuilder
@@ -83,6 +83,7 @@ def _pages(config: VllmConfig) -> dict[str, KVCacheSpec]:
     if size := resolve_mamba_block_size(config, [layers]):
         config.cache_config.mamba_block_size = size
         layers = get_kv_cache_layer_configs(config)
+    own_backends.check_formats(config, layers)
     layouts = get_supported_kv_cache_layouts(get_current_attn_backends(config))
     resolve_kv_cache_layout(config, [[each.name for each in layouts]], list(layers.values()))
     groups = get_global_kv_cache_groups(config, [layers])
@@ -91,6 +92,7 @@ def _pages(config: VllmConfig) -> dict[str, KVCacheSpec]:
 
 def _layers(config: VllmConfig) -> Report:
     drafters.check(config)
+    connectors.check_packed_pages_stay_whole(config)
     _build(config)
     check_attention_cp_compatibility(config)
     coverage.require_a_layer(config)

@@ -17,9 +17,12 @@ class _OutputRank:
         return outputs[output_rank]
 
 
-def _hear_every_rank(executor: Any, _: None) -> None:
+def _patch_executor(executor: Any, _: None) -> None:
     if selected(getattr(executor, "vllm_config", None)):
         with naming_what_is_gone():
+            from . import example_connector
+
+            example_connector.apply(executor.vllm_config)  # The scheduler has a connector too.
             if executor.parallel_config.world_size > 1 and executor.ec_output_aggregator is None:
                 executor.ec_output_aggregator = _OutputRank()
 
@@ -27,4 +30,4 @@ def _hear_every_rank(executor: Any, _: None) -> None:
 def apply() -> None:
     from vllm.v1.executor.abstract import Executor
 
-    after(Executor, "__init__", _hear_every_rank)
+    after(Executor, "__init__", _patch_executor)

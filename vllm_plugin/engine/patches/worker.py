@@ -8,14 +8,15 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group
 
 from ...runtime.device import device_at
-from .. import coverage, drafters, logger, refusals
+from .. import connectors, coverage, drafters, logger, own_backends, refusals
 from ..counters import Counters
 from ..faults import FaultWatch
 from ..layers import quire_layers
-from . import extensible_cache, models
+from . import example_connector, extensible_cache, models, mooncake_store
 
 # If vLLM dropped one of these, no import would fail: Quire's part would just never be called.
 OVERRIDDEN = (
@@ -27,6 +28,8 @@ OVERRIDDEN = (
     "vllm.v1.attention.backend:AttentionMetadataBuilder.get_cudagraph_support",
     "vllm.v1.attention.backend:AttentionMetadataBuilder.update_draft_decode_metadata",
     "vllm.v1.worker.worker_base:WorkerBase.load_model",
+    "vllm.v1.worker.worker_base:WorkerBase.get_kv_cache_layer_configs",
+    "vllm.v1.worker.worker_base:WorkerBase.get_supported_kv_cache_layouts",
     "vllm.v1.worker.worker_base:WorkerWrapperBase.initialize_from_config",
     "vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model",
     "vllm.v1.worker.worker_base:WorkerBase.execute_model",
@@ -60,6 +63,7 @@ class QuireWorker(Worker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         refusals.check_indexer_can_run(self.vllm_config)
         drafters.check(self.vllm_config)
+        connectors.check_packed_pages_stay_whole(self.vllm_config)
         models.before_building(self.vllm_config)
         super().load_model(*args, **kwargs)
         self.quire_counters.attach(self.vllm_config)
@@ -68,7 +72,19 @@ class QuireWorker(Worker):
         refusals.check_scales(self.vllm_config)
         refusals.check_nvfp4_is_private(self.vllm_config)
 
+    def get_kv_cache_layer_configs(self) -> Any:
+        with set_current_vllm_config(self.vllm_config):  # vLLM passes the backend no config.
+            caches = super().get_kv_cache_layer_configs()
+        own_backends.check_formats(self.vllm_config, caches)
+        return caches
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        with set_current_vllm_config(self.vllm_config):
+            return super().get_supported_kv_cache_layouts()
+
     def initialize_from_config(self, *args: Any, **kwargs: Any) -> None:
+        example_connector.apply(self.vllm_config)
+        mooncake_store.apply(self.vllm_config)
         super().initialize_from_config(*args, **kwargs)
         if self.cache_config.enable_extensible_kv_cache:
             layers = quire_layers(self.vllm_config).values()
