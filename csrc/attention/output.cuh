@@ -81,6 +81,9 @@ struct RowTarget {
   }
 };
 
+// A row that saw no key gives zeros.
+QUIRE_DEVICE float inverse_total(float sum) { return sum == 0 ? 0 : ptx::reciprocal(sum); }
+
 QUIRE_DEVICE int output_bytes(const AttentionParams& params) { return params.output_scale ? 1 : 2; }
 
 // Writes one query row. A sink joins only here, where the row is whole, so it counts once.
@@ -101,7 +104,7 @@ class RowWriter {
       target_ = reinterpret_cast<char*>(sums + kRowHeader + column);
       return;
     }
-    factor_ *= sum == 0 ? 0 : ptx::reciprocal(sum);
+    factor_ *= inverse_total(sum);
     float lse = maximum + ptx::log2(sum);
     const float sink = kSink ? __fmul_rn(read_sink(params, row.head), kLog2E) : -INFINITY;
     if (sink != -INFINITY) {

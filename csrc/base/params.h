@@ -44,8 +44,20 @@ struct AttentionParams : StepParams {
   const void* sinks;
   bool float_sinks;  // Otherwise they have the queries' type.
   bool alibi_sqrt;
-  const int4* key_ranges;     // For each token, if given; see schedule/visibility.cuh.
+  const int4* key_ranges;     // For each token, if given; see attention/scores.cuh.
   const float* output_scale;  // If given, `out` is E4M3 and holds the result over it.
+
+  // What the rest comes to, so that a kernel tests one flag on its usual path.
+  bool shaped;  // Whether scores are scaled ahead of the exponential.
+  bool descales_by_request;
+  bool bare_output;  // Whether a row's result is only its sums over its total, in 16 bits.
+
+  void summarise() {
+    // Otherwise a huge score changes that for a whole warp, which batch invariance must not notice.
+    shaped = softcap > 0 || alibi_slopes.data || layer.invariant;
+    descales_by_request = q_descale.request_stride || k_descale.request_stride;
+    bare_output = !lse && !sinks && !output_scale && !layer.invariant;
+  }
 };
 
 // The boxes in which a kernel has TMA copy a call's tensors, or zeros for none.

@@ -47,6 +47,15 @@ struct AnchoredStrip {
   }
 
  private:
+  // The four of a quarter, as fp16. 0x6400 is 1024, whose last bit is worth 1.
+  static QUIRE_DEVICE uint2 levels(const typename Format::Codes& codes, int quarter) {
+    const uint2 raised = codes.template of<0x64>(quarter);
+    const auto lower = [](uint32_t pair) {
+      return ptx::multiply_add_fp16(pair, kFp16Ones, (0xE400u + kZeroCode) * 0x10001u);
+    };
+    return {lower(raised.x), lower(raised.y)};
+  }
+
   template <class Target>
   QUIRE_DEVICE void expand_rotated(Target& tile, int first_row) {
     const unsigned lane = fresh_lane_id(), row = lane % kStripKeys, half = lane / kStripKeys;
@@ -62,8 +71,8 @@ struct AnchoredStrip {
       for (int quarter = 0; quarter < 4; ++quarter) {
         const unsigned chunk = 8 * block + 2 * quarter + half;
         const uint4 base = anchor[chunk];
-        const uint2 left = key(low.levels(quarter), base.x, base.y);
-        const uint2 right = key(high.levels(quarter), base.z, base.w);
+        const uint2 left = key(levels(low, quarter), base.x, base.y);
+        const uint2 right = key(levels(high, quarter), base.z, base.w);
         tile.chunk(row, chunk)[8 * first_row] = {left.x, left.y, right.x, right.y};
       }
     }
@@ -83,7 +92,7 @@ struct AnchoredStrip {
       const unsigned row = turn % 2 * 8 + lane / 4, block = turn / 2;
       const auto codes = stored.codes(row, block, own);
       const uint32_t both = stored.factors(row, block);
-      Channels key = Channels::of<Fp16>([&](int quarter) { return codes.levels(quarter); });
+      Channels key = Channels::of<Fp16>([&](int quarter) { return levels(codes, quarter); });
       const Channels base = Channels::of<Fp16>([&](int quarter) {
         return reinterpret_cast<const uint2*>(anchor)[16 * block + 4 * quarter + own];
       });

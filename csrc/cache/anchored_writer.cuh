@@ -33,19 +33,44 @@ struct KeyPart {
   }
 
   template <class T>
-  QUIRE_DEVICE Channels rotated(const WriteParams& params) const {
+  QUIRE_DEVICE Channels scaled(const WriteParams& params) const {
     char* row = params.key.row(0, blockIdx.x, head);
     Channels key = Channels::of<T>([&](int quarter) { return in(row, quarter); });
     const float scale = params.k_scale.at(0, head, 1);
     QUIRE_UNROLL
-    for (float& x : key.at) {
-      x /= scale;
-      x = x == x ? fminf(fmaxf(x, -kMaxKey), kMaxKey) : 0;
-    }
-    key.rotate();
+    for (float& x : key.at) x /= scale;
     return key;
   }
+
+  // A page whose first slot was never written has any bytes for an anchor. Those that are no number
+  // become zeros, in the page too, since a share of zero would not stop them.
+  QUIRE_DEVICE Channels anchor(const Cache& cache, int page) const {
+    char* row = cache.anchors.row(page, 0, head);
+    Channels stored = Channels::of<Fp16>([&](int quarter) { return in(row, quarter); });
+    bool mended = false;
+    QUIRE_UNROLL
+    for (float& x : stored.at) {
+      if (!(fabsf(x) < INFINITY)) x = 0, mended = true;
+    }
+    if (mended) [[unlikely]]
+      store(row, stored);
+    return stored;
+  }
+
+  QUIRE_DEVICE void store(char* row, const Channels& channels) const {
+    QUIRE_UNROLL
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      if (exists) in(row, quarter) = channels.halves(quarter);
+    }
+  }
 };
+
+QUIRE_DEVICE Channels rotated(Channels key) {
+  QUIRE_UNROLL
+  for (float& x : key.at) x = x == x ? fminf(fmaxf(x, -kMaxKey), kMaxKey) : 0;
+  key.rotate();
+  return key;
+}
 
 struct AnchoredBlock {
   uint32_t codes[16], factors;
@@ -114,12 +139,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (slot.token != 0) return;
   for (int i = threadIdx.x; i < KeyPart::threads(params); i += blockDim.x) {
     const KeyPart part(params, i);
-    const Channels key = part.rotated<T>(params);
-    char* anchor = params.cache.anchors.row(slot.page, 0, part.head);
-    QUIRE_UNROLL
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      if (part.exists) part.in(anchor, quarter) = key.halves(quarter);
-    }
+    part.store(params.cache.anchors.row(slot.page, 0, part.head), rotated(part.scaled<T>(params)));
   }
 }
 
@@ -139,11 +159,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)  // Or ptxas spills to fit a s
       continue;
     }
     const KeyPart part(params, i);
-    char* anchor = cache.anchors.row(slot.page, 0, part.head);
-    const AnchoredBlock block =
-        encode_key(part.rotated<T>(params),
-                   Channels::of<Fp16>([&](int quarter) { return part.in(anchor, quarter); }));
+    const Channels key = part.scaled<T>(params);
+    const AnchoredBlock block = encode_key(rotated(key), part.anchor(cache, slot.page));
     if (!part.exists) continue;
+    count_saturated(params, key.at, kMaxKey);
     Format::store_key(cache, {slot.page, slot.token, part.head}, part.block, block.codes,
                       block.factors);
   }

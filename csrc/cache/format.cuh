@@ -26,6 +26,8 @@ QUIRE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
   return b ^ (a ^ b) & mask;
 }
 
+constexpr uint32_t kFp16Ones = 0x3C003C00;
+
 // A float of 8 bits or fewer. Codes here have no sign, and no infinity or NaN.
 template <int Exponent, int Mantissa, int MaxCode>
 struct Minifloat {
@@ -89,15 +91,21 @@ constexpr int kKeyBlock = 64, kZeroCode = 32;
 // model, so its keys are rotated back instead, and halved so that the largest stay finite.
 template <class T, class Format>
 constexpr bool kUnrotates = kAnchored<Format> && std::is_same_v<T, Fp16>;
+template <class T, class Format>
+constexpr bool kRotatesQueries = kAnchored<Format> && !kUnrotates<T, Format>;
 constexpr float kUnrotatedGain = 2;
+
+// Decode multiplies a key's codes as they are. In fp16, such an integer is that many times this.
+constexpr float kCodeUnit = 0x1p-24f;
 
 // The type in which keys meet queries of type T, and the factor that their product then lacks.
 template <class T, class Format>
 using KeyType = std::conditional_t<kAnchored<Format>, Fp16, T>;
 template <class T, class Format, Phase kPhase>
-constexpr float kScoreGain = !kAnchored<Format> ? Format::template kGain<T>
-                             : kPhase == kPrefill && kUnrotates<T, Format> ? kUnrotatedGain
-                                                                           : kKeyBlock;
+constexpr float kScoreGain = !kAnchored<Format>      ? Format::template kGain<T>
+                             : kPhase == kDecode     ? kKeyBlock / kCodeUnit
+                             : kUnrotates<T, Format> ? kUnrotatedGain
+                                                     : kKeyBlock;
 
 template <class Format>
 constexpr bool kQuantised = !std::is_same_v<Format, Native>;

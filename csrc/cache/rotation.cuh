@@ -3,6 +3,7 @@
 
 #include "base/warp.cuh"
 #include "cache/format.cuh"
+#include "ptx/mma.cuh"
 
 namespace quire {
 
@@ -69,21 +70,68 @@ struct Channels {
   }
 };
 
-// Rotates a warp's own rows of a tile of queries in place, from T to fp16.
-template <class T, class Target>
-QUIRE_DEVICE void rotate_rows(Target& tile, int first_row, int rows) {
+// Queries meet keys in fp16, which lacks bfloat16's range. So each row is divided by the power of
+// two that puts its largest channel just under 2^15, and its scores are multiplied by it again.
+struct QueryGain {
+  float value, inverse;
+
+  // From the `larger_magnitude` of each of the four lanes that hold the row.
+  template <class T>
+  static QUIRE_DEVICE QueryGain of(uint32_t magnitudes) {
+    float top = fmaxf(ptx::to_float<T>(magnitudes), ptx::to_float<T>(magnitudes >> 16));
+    top = fmaxf(top, __shfl_xor_sync(~0u, top, 1)), top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+    const uint32_t exponent = most(__float_as_uint(top) >> 23, 127u - 46) - 14;
+    return {__uint_as_float(exponent << 23), __uint_as_float((254 - exponent) << 23)};
+  }
+};
+
+// Rotates 16 rows of a tile of bfloat16 queries in place, to fp16, and leaves the gains of the
+// lane's two. Prefill's products wait for this, so tensor cores mix each 16 channels.
+template <class Target>
+QUIRE_DEVICE void rotate_rows(Target& tile, int first_row, float* gains) {
   const int lane = fresh_lane_id();
-#pragma unroll 1
-  for (int i = 0; i < rows / 8 * Target::kSlabs; ++i) {
-    const int row = first_row + i / Target::kSlabs * 8 + lane / 4, slab = i % Target::kSlabs;
-    const auto place = [&](int quarter) -> uint2& {
-      return reinterpret_cast<uint2*>(
-          tile.chunk(row, 8 * slab + 2 * quarter + lane / 2 % 2))[lane % 2];
-    };
-    Channels block = Channels::of<T>(place);
-    block.rotate();
+  const auto load = [&](uint32_t (&square)[4], int step) {
+    ptx::load_matrices<false>(square, tile.chunk(first_row + lane % 16, 2 * step + lane / 16));
+  };
+  uint32_t square[4], magnitudes[2] = {};
+#pragma unroll 4
+  for (int step = 0; step < 4 * Target::kSlabs; ++step) {
+    load(square, step);
     QUIRE_UNROLL
-    for (int quarter = 0; quarter < 4; ++quarter) place(quarter) = block.halves(quarter);
+    for (int m = 0; m < 4; ++m)
+      magnitudes[m % 2] = ptx::larger_magnitude<Bf16>(magnitudes[m % 2], square[m]);
+  }
+  const QueryGain gain[] = {QueryGain::of<Bf16>(magnitudes[0]), QueryGain::of<Bf16>(magnitudes[1])};
+  gains[0] = gain[0].value, gains[1] = gain[1].value;
+
+  // The lane's part of the 8x8 Hadamard matrix, over 64.
+  const auto entry = [&](int row) { return (__popc(row & lane / 4) % 2 ? -1.f : 1.f) / kKeyBlock; };
+  const uint32_t plus = ptx::pack<Bf16>(entry(lane % 4 * 2), entry(lane % 4 * 2 + 1));
+#pragma unroll 1
+  for (int slab = 0; slab < Target::kSlabs; ++slab) {
+    float mixed[4][8] = {};
+    QUIRE_UNROLL
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      load(square, 4 * slab + quarter);
+      ptx::mma<Bf16>(mixed[quarter], square, plus, plus);
+      ptx::mma<Bf16>(mixed[quarter] + 4, square, plus, plus ^ 0x80008000);
+    }
+    __syncwarp();
+    QUIRE_UNROLL
+    for (int i = 0; i < 8; i += 2) {
+      const int r = i / 2 % 2;
+      QUIRE_UNROLL
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const auto channel = [&](int at) {
+          const auto half = [&](int from) {
+            return mixed[from][at] + (quarter & 1 ? -1 : 1) * mixed[from + 1][at];
+          };
+          return (half(0) + (quarter & 2 ? -1 : 1) * half(2)) * gain[r].inverse;
+        };
+        uint4* chunk = tile.chunk(first_row + 8 * r + lane / 4, 8 * slab + 2 * quarter + i / 4);
+        reinterpret_cast<uint32_t*>(chunk)[lane % 4] = ptx::pack<Fp16>(channel(i), channel(i + 1));
+      }
+    }
   }
   __syncwarp();
 }

@@ -24,12 +24,13 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
       cost::decode_tile(kKeys, kColumns, stored_bytes<Format>(kColumns), Format::kBlockScaled);
 
   using Fragment = QueriesAcross<kRows / 8>;
-  using Mma = DecodeMma<T, Format, kColumns, kRows / 8, Policy::kSharedQueries>;
+  using Mma = DecodeMma<T, Format, kColumns, kRows / 8>;
+  using Queries = DecodeQueries<T, Format, kColumns, kRows / 8, Policy::kSharedQueries>;
 
   struct Shared {
     typename Policy::Stage stages[Policy::kWarps][Policy::kStages];
     typename Policy::WarpState warps[Policy::kWarps];
-    typename Mma::SharedQueries queries;
+    typename Queries::Shared queries;
   };
 
   // Launches overlap, and blocks settle wherever there is room. With a third of an H100 SM's shared
@@ -74,8 +75,9 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
 
     for (unsigned number = 0; stream.piece(number).exists(); ++number) {
       const Piece& piece = stream.piece(number);
-      const Mma mma(params, piece, shared.queries);
+      const Queries queries(params, piece, shared.queries);
       RowSoftmax softmax(params, piece, 0);
+      queries.give_gains(softmax.gains);
       float sums[Mma::kSums] = {};
 
       int stage = 0;
@@ -85,13 +87,13 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
         float scores[Policy::kStrips * Mma::kScores] = {};
         QUIRE_UNROLL
         for (int s = 0; s < Policy::kStrips; s += Policy::kPageStrips)
-          mma.template score<Policy::kPageStrips>(scores + s * Mma::kScores, pairs + s);
-        softmax.admit(scores, stream.first_key(tile));
+          Mma::template score<Policy::kPageStrips>(scores + s * Mma::kScores, queries, pairs + s);
+        softmax.admit(scores, keys_from(stream.first_key(tile)));
         softmax.rescale(sums);
         softmax.weigh(scores);
         QUIRE_UNROLL
         for (int s = 0; s < Policy::kStrips; ++s)
-          mma.accumulate(sums, scores + s * Mma::kScores, pairs[s]);
+          Mma::accumulate(sums, scores + s * Mma::kScores, pairs[s]);
       }
       softmax.finish();
       merge_warps(params, piece, shared, warp, stage, softmax, sums);

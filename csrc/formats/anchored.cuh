@@ -35,20 +35,20 @@ struct Anchored : Fp4<Minifloat<5, 3, 0xE2>> {
   // One lane's 16 codes of a block: the same word of its three 16-byte chunks. Chunk i has quarter
   // i in the low six bits of its bytes, and two bits of the last quarter above them.
   struct Codes {
+    static constexpr float kZero = kZeroCode;
+
     uint32_t words[3];
 
-    // The four levels of a quarter, as fp16.
-    QUIRE_DEVICE uint2 levels(int quarter) const {
+    // The four of a quarter, each in 16 bits, under this upper byte.
+    template <uint32_t kHighByte>
+    QUIRE_DEVICE uint2 of(int quarter) const {
       const uint32_t bytes =
           quarter < 3
               ? words[quarter]
               : select_bits(0x0F0F0F0F, select_bits(0x03030303, words[0] >> 6, words[1] >> 4),
                             words[2] >> 2);
-      const auto pair = [&](uint32_t selector) {  // 0x6400 is 1024, whose last bit is worth 1.
-        const uint32_t raised = ptx::permute(bytes & 0x3F3F3F3F, 0x64, selector);
-        return ptx::multiply_add_fp16(raised, 0x3C003C00, (0xE400u + kZeroCode) * 0x10001u);
-      };
-      return {pair(0x4140), pair(0x4342)};
+      return {ptx::permute(bytes & 0x3F3F3F3F, kHighByte, 0x4140),
+              ptx::permute(bytes & 0x3F3F3F3F, kHighByte, 0x4342)};
     }
   };
 

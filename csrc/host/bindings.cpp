@@ -155,6 +155,7 @@ void attend_at(const Context& context, const AttentionParams& like,
   AttentionParams params = at_addresses<kCallAddresses>(like, addresses);
   params.header = step.header, params.lists = step.lists, params.launched = step.launched;
   params.sums = reinterpret_cast<float*>(sums);
+  params.summarise();
   attend(context, params, kernels);
 }
 

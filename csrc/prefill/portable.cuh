@@ -77,15 +77,19 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       land(shared.k_copy, shared.k, warp);
       shared.v_copy.fetch(params, piece, pages, warp, &shared.v);
       pages = {params, piece, tile + 1, warp};
-      if constexpr (kAnchored<Format> && !kUnrotates<T, Format>) {
-        if (tile == piece.tiles.begin) rotate_rows<T>(shared.q, first_row, 16 * kWarpTiles);
+      if constexpr (kRotatesQueries<T, Format>) {
+        if (tile == piece.tiles.begin) {
+          QUIRE_UNROLL
+          for (int t = 0; t < kWarpTiles; ++t)
+            rotate_rows(shared.q, first_row + 16 * t, softmax.gains + 2 * t);
+        }
       }
       float scores[kScores] = {};
       score(scores, shared, first_row);
 
       land(shared.v_copy, shared.v, warp);
       if (tile + 1 < piece.tiles.end) shared.k_copy.fetch(params, piece, pages, warp, &shared.k);
-      softmax.admit(scores, tile * kKeys);
+      softmax.admit(scores, keys_from(tile * kKeys));
       softmax.rescale(sums);
       softmax.weigh(scores);
       accumulate(sums, scores, shared);

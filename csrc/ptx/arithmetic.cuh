@@ -84,6 +84,21 @@ QUIRE_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
   return a;
 }
 
+// In each half, the larger of a magnitude and another's. NaN is passed over.
+template <class T>
+QUIRE_DEVICE uint32_t larger_magnitude(uint32_t magnitudes, uint32_t pair) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm("{\n.reg .b32 m;\nabs.bf16x2 m, %1;\nmax.bf16x2 %0, %0, m;\n}"
+        : "+r"(magnitudes)
+        : "r"(pair));
+  } else {
+    asm("{\n.reg .b32 m;\nabs.f16x2 m, %1;\nmax.f16x2 %0, %0, m;\n}"
+        : "+r"(magnitudes)
+        : "r"(pair));
+  }
+  return magnitudes;
+}
+
 QUIRE_DEVICE uint32_t multiply_add_fp16(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;

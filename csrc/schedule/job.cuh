@@ -27,8 +27,8 @@ struct Rows {
 
   // Where the masks take `count` tokens from the `down`th on to be.
   QUIRE_ANYWHERE Range positions(int down, int count) const {
-    if (grouped()) return {first.position, first.position + 1};
-    return {first.position + down, first.position + down + count};
+    const int begin = first.position + (grouped() ? 0 : down);
+    return {begin, begin + (grouped() ? 1 : count)};
   }
 };
 

@@ -25,19 +25,6 @@ struct Visibility {
     return {most(live.begin, position - left), least(live.end, position + 1 + right)};
   }
 
-  // The keys that the query at `position` sees, as a set of the bits that `bits(range)` gives. If
-  // it has two ranges of its own, it sees none outside them. Those only hide, so no plan needs
-  // them.
-  template <class Bits>
-  QUIRE_DEVICE uint32_t seen(int position, const int4* own, Bits bits) const {
-    const uint32_t all = bits(to(position));
-    if (!own) [[likely]]
-      return all;
-    const int4 ends = *own;
-    return all &
-           (bits({most(0, ends.x), most(0, ends.y)}) | bits({most(0, ends.z), most(0, ends.w)}));
-  }
-
   // The keys that some query at these positions sees, and those that every one does.
   QUIRE_ANYWHERE Range to_any(Range positions) const {
     return {to(positions.begin).begin, to(positions.end - 1).end};

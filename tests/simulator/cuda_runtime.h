@@ -30,6 +30,7 @@ inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits);
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline int __float2int_rn(float value) { return lrintf(value); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 
 inline void __syncwarp() { sim::sync_warp(); }

@@ -53,6 +53,14 @@ uint32_t multiply(uint32_t a, uint32_t b) {
   return pack<T>(to_float<T>(a) * to_float<T>(b), to_float<T>(a >> 16) * to_float<T>(b >> 16));
 }
 
+template <class T>
+uint32_t larger_magnitude(uint32_t a, uint32_t b) {
+  const auto half = [&](int shift) {
+    return fmaxf(to_float<T>(a >> shift), fabsf(to_float<T>(b >> shift)));
+  };
+  return pack<T>(half(0), half(16));
+}
+
 inline uint32_t multiply_add_fp16(uint32_t a, uint32_t b, uint32_t c) {
   const auto half = [&](int shift) -> uint32_t {
     const double product = to_float<Fp16>(a >> shift) * to_float<Fp16>(b >> shift);  // Exact.

@@ -59,8 +59,8 @@ class Consumer {
   QUIRE_DEVICE void run() {
     float scores[kKeys / 2], sums[Config::kColumns / 2] = {};
     uint32_t weights[kKeys / 4] = {};
-    const Piece *piece = &enter_piece(), *last = nullptr;
-    RowSoftmax softmax(params_, *piece, 16 * warp_), ended = softmax;
+    const Piece *piece = &next_piece(), *last = nullptr;
+    RowSoftmax softmax = enter_piece(*piece), ended = softmax;
     Range tiles = piece->tiles;
     bool entered = true, keys_in = false, values_in = false;
 
@@ -83,7 +83,7 @@ class Consumer {
       if (scoring) [[likely]] {
         if (!Config::kHoldsQueries && tiles.size() == 1) shared_.q_ring.release(q_at_);
         shared_.k_ring.leave(at_);
-        softmax.admit(scores, tiles.begin * kKeys);
+        softmax.admit(scores, keys_from(tiles.begin * kKeys));
         softmax.weigh(scores, {0, kEarly});
         ptx::pin(scores);
       }
@@ -109,8 +109,8 @@ class Consumer {
       entered = ++tiles.begin == tiles.end;
       if (entered) [[unlikely]] {
         last = piece, ended = softmax;
-        piece = &enter_piece();
-        softmax = {params_, *piece, 16 * warp_};
+        piece = &next_piece();
+        softmax = enter_piece(*piece);
         tiles = piece->tiles;
       }
     }
@@ -118,21 +118,26 @@ class Consumer {
   }
 
  private:
-  QUIRE_DEVICE const Piece& enter_piece() {
+  QUIRE_DEVICE const Piece& next_piece() {
     shared_.piece_ring.await_full(piece_at_);
     const Piece& piece = shared_.pieces[piece_at_.stage];
     piece_at_.advance();
-    if (piece.exists()) {
-      shared_.q_ring.await_full(q_at_);
-      if constexpr (kAnchored<Format> && !kUnrotates<T, Format>) rotate_queries();
-      queries_.take(shared_.q[q_at_.stage], warp_);
-      if (Config::kHoldsQueries) shared_.q_ring.release(q_at_);
-    }
     return piece;
   }
 
-  QUIRE_DEVICE void rotate_queries() {
-    rotate_rows<T>(shared_.q[q_at_.stage], 16 * warp_, 16);
+  QUIRE_DEVICE RowSoftmax enter_piece(const Piece& piece) {
+    RowSoftmax softmax(params_, piece, 16 * warp_);
+    if (piece.exists()) {
+      shared_.q_ring.await_full(q_at_);
+      if constexpr (kRotatesQueries<T, Format>) rotate_queries(softmax.gains);
+      queries_.take(shared_.q[q_at_.stage], warp_);
+      if (Config::kHoldsQueries) shared_.q_ring.release(q_at_);
+    }
+    return softmax;
+  }
+
+  QUIRE_DEVICE void rotate_queries(float* gains) {
+    rotate_rows(shared_.q[q_at_.stage], 16 * warp_, gains);
     ptx::fence_async_proxy();
     if (!Config::kHoldsQueries) turns_.meet();  // wgmma reads all four warps' rows.
   }

@@ -33,7 +33,9 @@ class Producer {
       each_piece(warp_ == 0, [&](const Piece& piece) { convert_tiles(piece); });
     } else if (warp_ == 3) {
       int parity = 0;
-      each_piece(true, [&](const Piece&) { shared_.claim_due.await_idly(parity), parity ^= 1; });
+      each_piece(true, [&](const Piece& piece) {
+        if (piece.tiles.size() > kClaimLead) shared_.claim_due.await_idly(parity), parity ^= 1;
+      });
     } else if (warp_ == 2) {
       each_piece(false, [&](const Piece& piece) { queries_.load(piece); });
     } else {
@@ -46,7 +48,7 @@ class Producer {
 
  private:
   // A claim takes about as long as this many tiles. One made earlier could take a piece from a
-  // block that is free sooner.
+  // block that is free sooner. After a piece no longer than this, the next is claimed at once.
   static constexpr int kClaimLead = 2;
 
   template <class Load>
@@ -96,7 +98,7 @@ class Producer {
     Cursor& at = kOperand == Operand::kKeys ? k_at_ : v_at_;
     const int first_column = kOperand == Operand::kValues ? piece.first_column : 0;
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
-      const bool due = tile == most(piece.tiles.begin, piece.tiles.end - kClaimLead);
+      const bool due = tile > piece.tiles.begin && tile == piece.tiles.end - kClaimLead;
       if (kOperand == Operand::kKeys && due && lane_id() == 0) shared_.claim_due.arrive();
       const int key = tile * kKeys + row;
       const PageLookup<kPaged> page(params_, piece, key, row < kKeys ? box : 0);
