@@ -24,9 +24,9 @@ from vllm_plugin import (
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2, NVFP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.uint8
-ANCHORED = torch.int8
+ANCHORED, SKIM = torch.int8, "skim"
 DS_MLA = torch.uint8  # In a latent layer.
-BLOCK_SCALED = (NVFP4, ANCHORED)
+BLOCK_SCALED = (NVFP4, ANCHORED, SKIM)
 QUANTISED = (E4M3, E5M2, *BLOCK_SCALED)
 CANARY = 0xA5
 
@@ -82,6 +82,8 @@ class Case:
     # For each request, how its row of the table begins: (name, pages) of some runs. Runs of one
     # name start at one column, and are the same pages. With these, the plan is given the table.
     prefixes: list | None = None
+    # Over a skim cache, this multiplies the thresholds and forces the skimming.
+    skim: float | None = None
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -94,7 +96,8 @@ class Case:
             head_size=self.head_size,
             head_size_v=self.head_size_v or self.head_size,
             dtype=self.dtype,
-            kv_dtype=self.kv or self.dtype,
+            **({"kv_format": SKIM} if self.kv == SKIM else {"kv_dtype": self.kv or self.dtype}),
+            **({} if self.skim is None else {"skim": self.skim, "force_skim": True}),
             block_size=self.block_size,
             causal=self.causal,
             window=self.window,
@@ -134,6 +137,7 @@ class Layer:
         if case.latent:
             q_v = self._values(case.q, len(q), case.heads[0], case.head_size_v)
             self.tensors["q_v"] = q_v.to(case.q_dtype or case.dtype)
+        self.choices = []  # Of the last `run`.
         self._store_keys_and_values(keys)
         self._draw_factors()
         if case.alibi_sqrt:
@@ -172,11 +176,16 @@ class Layer:
         self.tensors["k"], self.tensors["v"] = pools[0]
         if len(pools) > 1:
             self.tensors["block_scales"] = pools[1]
-        if case.kv == ANCHORED:
+        if case.kv in (ANCHORED, SKIM):
+            self.stored_keys = parts[0]
             anchors = parts[0][2]
             pool = anchors.new_full((shape[0], 1, *anchors.shape[1:]), math.nan)
             pool[slots // shape[1], 0] = anchors[live]
             self.tensors["block_scales"] += (pool,)
+        if case.kv == SKIM:
+            factors, *others = self.tensors["block_scales"]
+            self.tensors["k"], fine = oracle.skim_keys(self.tensors["k"], factors)
+            self.tensors["block_scales"] = spec.format.Views(fine, *others)
 
     def _encode(self, x, side, keys):
         """The tensors that store keys or values, and what they stand for."""
@@ -285,6 +294,9 @@ class Layer:
         shape = (len(tensors["q"]) + 2, spec.num_heads, spec.head_size_v)
         room = torch.full(shape, math.nan, dtype=spec.dtype, device=self.place)
         self.last_plan = plan = self.plan(workspace[:size])
+        self.choices = []
+        if spec.skims:
+            tensors["choices"] = self.choices
         with tier.serving():
             result = run_attention(plan, **({"out": room[1:-1]} | tensors))
         assert (workspace[size:] == CANARY).all(), "written past the workspace"
@@ -342,6 +354,7 @@ class Layer:
                 sinks=tensors["sinks"].tolist() if "sinks" in tensors else None,
                 sqrt=case.alibi_sqrt,
                 ranges=tensors["key_ranges"][rows] if case.key_ranges else None,
+                choices=[each for each in self.choices if each.request == index],
             )
         return out.transpose(0, 1), lse, spread.T
 
@@ -356,9 +369,10 @@ class Layer:
 
 def empty_cache(kv, pages, heads, head_size, place, block_size=16):
     """(k, v, block scales) in vLLM's layout, with 0x55 in every byte."""
-    if kv == ANCHORED:
-        shape = (pages, *page_shape("anchored", heads, block_size, head_size))
-        return cache_views("anchored", torch.full(shape, 0x55, dtype=kv, device=place), head_size)
+    if kv in (ANCHORED, SKIM):
+        name = SKIM if kv == SKIM else "anchored"
+        shape = (pages, *page_shape(name, heads, block_size, head_size))
+        return cache_views(name, torch.full(shape, 0x55, dtype=ANCHORED, device=place), head_size)
     width = head_size * 9 // 16 if kv == NVFP4 else head_size * kv.itemsize
     pool = torch.full((pages, block_size, 2 * heads, width), 0x55, dtype=torch.uint8, device=place)
     if kv == NVFP4:

@@ -17,10 +17,13 @@ TOLERANCE = {torch.bfloat16: 0.005, torch.float16: 0.001, torch.float32: 2e-5}
 LSE_TOLERANCE = 2e-3
 
 
-def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks, sqrt=False, ranges=None):
+def attention(
+    q, k, v, *, scale, causal, window, softcap, slopes, sinks, sqrt=False, ranges=None, choices=()
+):
     """One request in float64: (output, LSE, spread), each with heads before queries.
 
-    `spread` is how long an output row would be if its terms did not cancel.
+    `spread` is how long an output row would be if its terms did not cancel. The rows of one of
+    the `choices` see only its strips, each weighed up by its chance.
     """
     (queries, heads, _), (keys, kv_heads, size) = q.shape, v.shape
     out, spread = q.new_zeros(heads, queries, size), q.new_zeros(heads, queries)
@@ -49,6 +52,13 @@ def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks, sqrt=Fa
                 scores = softcap * torch.tanh(scores / softcap)
             if slopes is not None:
                 scores = scores - slopes[own].reshape(group, 1, 1) * distance
+            for choice in choices:
+                heads_in, tokens_in = (
+                    slice(max(0, span.start - first), max(0, span.stop - first))
+                    for span, first in ((choice.heads, own.start), (choice.tokens, start))
+                )
+                if scores[heads_in, tokens_in].numel():
+                    scores[heads_in, tokens_in] += skim_bias(choice, keys)
             sink = sinks[own, None, None].expand(group, len(position), 1)
             scores = torch.cat([scores.where(visible, -math.inf), sink], dim=-1)
             lse[own, rows] = scores.logsumexp(-1)
@@ -56,6 +66,14 @@ def attention(q, k, v, *, scale, causal, window, softcap, slopes, sinks, sqrt=Fa
             out[own, rows] = weights @ v_head
             spread[own, rows] = (weights.square() @ v_head.square().sum(1)).sqrt()
     return out, lse, spread
+
+
+def skim_bias(choice, keys):
+    """Of each key. Those that a group reads have no estimate, and are all read."""
+    bias = torch.full((-(-keys // choice.strip_keys),), -math.inf, device=choice.strips.device)
+    bias[: int(choice.strips[0])] = 0
+    bias = bias.double().index_put((choice.strips,), -choice.chances.double().log())
+    return bias.repeat_interleave(choice.strip_keys)[:keys]
 
 
 def assert_rows_close(actual, expected, spread=None):
@@ -135,11 +153,38 @@ def rotated(x):
     return x.unflatten(-1, (-1, 64)) @ x.new_tensor(HADAMARD)
 
 
-def anchored_keys(data, factors, anchors):
-    """The keys that these bytes stand for. `anchors` broadcasts to them."""
+def anchored_codes(data):
+    """(..., blocks, 64)"""
     stored = data.view(torch.uint8).unflatten(-1, (-1, 48)).long()
     last = sum(stored[..., 16 * i : 16 * i + 16] // 64 * 4**i for i in range(3))
-    levels = torch.cat([stored % 64, last], -1) - 32
+    return torch.cat([stored % 64, last], -1)
+
+
+def skim_keys(data, factors):
+    """An anchored cache's `k` and factors, as the `k` and `k_fine` of a skim cache."""
+    codes = anchored_codes(data).to(torch.uint8)
+    planes = {}
+    for name, lowest, bits in (("top", 4, 2), ("third", 3, 1), ("fourth", 2, 1), ("low", 0, 2)):
+        plane = planes[name] = codes.new_zeros(*codes.shape[:-1], 8 * bits)
+        for channel in range(64):
+            word, n = channel // 4 % 4, channel // 16 * 4 + channel % 4
+            at = 16 * word + n if bits == 1 else 32 * word + 16 * (n % 2) + 2 * (n // 2)
+            plane[..., at // 8] += (codes[..., channel] >> lowest) % 2**bits << at % 8
+
+    def records(*fields):
+        pages, size, heads = codes.shape[:3]
+        # To (pages, heads, strips, blocks, bytes of 16 keys).
+        strips = [x.unflatten(1, (-1, 16)).permute(0, 3, 1, 4, 2, 5).flatten(-2) for x in fields]
+        return torch.cat(strips, -1).reshape(pages, heads, size, -1).transpose(1, 2)
+
+    coarse = records(factors.unflatten(-1, (-1, 4)), planes["top"], planes["third"])
+    return coarse.view(torch.int8), records(planes["fourth"], planes["low"])
+
+
+def anchored_keys(data, factors, anchors, coarse=False):
+    """The keys that these bytes, or their three high bits, stand for. `anchors` broadcasts."""
+    codes = anchored_codes(data)
+    levels = (codes // 8 * 8 + 3.5 if coarse else codes) - 32
     pairs = factors.view(torch.float16).double()
     step, share = pairs[..., 0::2, None], pairs[..., 1::2, None]
     blocks = step * levels + share * anchors.double().unflatten(-1, (-1, 64))

@@ -68,7 +68,7 @@ class Merge {
 
     const Range slots = phase == kDecode && !common ? own : split.slots;
     Piece unit;
-    make_unit<false>(unit, params, tiling, split.job, split.unit);
+    make_unit<false, true>(unit, params, tiling, split.job, split.unit);
     const Range quads = {0, unit.rows.tokens * tiling.heads * (tiling.columns / 4)};
     const int index = block - (slots.begin - tiling.first_slot) * per_slot;
     merge_quads(params, part_of(quads, index, slots.size() * per_slot), slots.size(),

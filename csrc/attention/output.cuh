@@ -81,6 +81,16 @@ struct RowTarget {
   }
 };
 
+// In base 2.
+template <class T>
+QUIRE_DEVICE float sink_score(const AttentionParams& params, int head) {
+  if (!params.sinks) return -INFINITY;
+  return __fmul_rn(params.float_sinks
+                       ? static_cast<const float*>(params.sinks)[head]
+                       : ptx::to_float<T>(static_cast<const uint16_t*>(params.sinks)[head]),
+                   kLog2E);
+}
+
 // A row that saw no key gives zeros.
 QUIRE_DEVICE float inverse_total(float sum) { return sum == 0 ? 0 : ptx::reciprocal(sum); }
 
@@ -106,7 +116,7 @@ class RowWriter {
     }
     factor_ *= inverse_total(sum);
     float lse = maximum + ptx::log2(sum);
-    const float sink = kSink ? __fmul_rn(read_sink(params, row.head), kLog2E) : -INFINITY;
+    const float sink = kSink ? sink_score<T>(params, row.head) : -INFINITY;
     if (sink != -INFINITY) {
       const float keys = lse;
       lse = fmaxf(keys, sink) + ptx::log2(1 + ptx::exp2(-fabsf(keys - sink)));
@@ -150,12 +160,6 @@ class RowWriter {
   }
 
  private:
-  static QUIRE_DEVICE float read_sink(const AttentionParams& params, int head) {
-    if (!params.sinks) return -INFINITY;
-    return params.float_sinks ? static_cast<const float*>(params.sinks)[head]
-                              : ptx::to_float<T>(static_cast<const uint16_t*>(params.sinks)[head]);
-  }
-
   const AttentionParams& params_;
   float factor_;
   float share_ = 1;  // Of the keys, beside a sink. Its product with `factor_` could underflow.

@@ -49,7 +49,7 @@ class Softmax : public Totals<Fragment::kRows>, public Scores<Kernel, Fragment, 
   // this offset is no key at all.
   template <int kScores, class Absent>
   QUIRE_DEVICE void admit(float (&scores)[kScores], int first_key, Absent absent) {
-    this->prepare(scores, keys_from(first_key));
+    this->prepare(scores, TileKeys<1>{{{first_key, 0}}});
     QUIRE_UNROLL
     for (int i = 0; i < kScores; ++i) {
       if (absent(Fragment::offset(i))) scores[i] = -INFINITY;

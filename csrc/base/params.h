@@ -47,6 +47,10 @@ struct AttentionParams : StepParams {
   const int4* key_ranges;     // For each token, if given; see attention/scores.cuh.
   const float* output_scale;  // If given, `out` is E4M3 and holds the result over it.
 
+  unsigned seed;  // Of skimming's samples.
+  // If given, gains for each phase the keys that skimmed units see, and those that they read.
+  unsigned long long* skim_counts;
+
   // What the rest comes to, so that a kernel tests one flag on its usual path.
   bool shaped;  // Whether scores are scaled ahead of the exponential.
   bool descales_by_request;

@@ -50,6 +50,7 @@ struct Place {
 struct Cache {
   View k, v;
   View k_scales, v_scales;  // Of a block-scaled format.
+  View k_fine;              // Of the skim format: the keys' low bits.
   View anchors;             // Of anchored keys: one row to a page and head.
   int pages, page_size;
 };

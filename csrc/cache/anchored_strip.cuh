@@ -10,6 +10,19 @@
 
 namespace quire {
 
+// For the page's next `keys` keys.
+template <int kChunks, class Source>
+QUIRE_DEVICE void fetch_anchor(uint4 (&anchor)[kChunks], const Source& source, unsigned lane,
+                               int keys) {
+  QUIRE_UNROLL
+  for (int first = 0; first < kChunks; first += 32) {
+    const int chunk = first + lane;
+    if (chunk >= kChunks) continue;
+    ptx::copy_async<16>(&anchor[chunk], source.anchor + 16 * chunk,
+                        source.any_live(keys, 8 * chunk));
+  }
+}
+
 template <class Format, int kColumns>
 struct AnchoredStrip {
   static constexpr int kBlocks = kColumns / kKeyBlock;
@@ -20,19 +33,7 @@ struct AnchoredStrip {
   template <class Source>
   QUIRE_DEVICE void fetch(const Source& source, unsigned lane) {
     stored.fetch(source, lane);
-    fetch_anchor(source, lane, kStripKeys);
-  }
-
-  // For the page's next `keys` keys.
-  template <class Source>
-  QUIRE_DEVICE void fetch_anchor(const Source& source, unsigned lane, int keys) {
-    QUIRE_UNROLL
-    for (int first = 0; first < kColumns / 8; first += 32) {
-      const int chunk = first + lane;
-      if (chunk >= kColumns / 8) continue;
-      ptx::copy_async<16>(&anchor[chunk], source.anchor + 16 * chunk,
-                          source.any_live(keys, 8 * chunk));
-    }
+    fetch_anchor(anchor, source, lane, kStripKeys);
   }
 
   // Converts the strip into 16 rows of an fp16 tile, for queries of type T, with the anchor added

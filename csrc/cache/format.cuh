@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "base/math.cuh"
+#include "base/tensors.h"
 #include "base/types.cuh"
 #include "ptx/arithmetic.cuh"
 
@@ -65,8 +66,12 @@ struct Minifloat {
 struct PlainFormat {
   static constexpr bool kBlockScaled = false;  // Whether each 16 values share a scale byte.
   static constexpr bool kAnchored = false;     // See anchored_strip.cuh.
+  static constexpr bool kSkims = false;        // Whether its keys' high bits can be read alone.
   template <class T>
   static constexpr float kGain = 1;
+
+  // What is read of a key besides its row of `k`.
+  static QUIRE_DEVICE const View& key_extras(const Cache& cache) { return cache.k_scales; }
 };
 
 // The cache has the type of the queries.
@@ -106,6 +111,13 @@ constexpr float kScoreGain = !kAnchored<Format>      ? Format::template kGain<T>
                              : kPhase == kDecode     ? kKeyBlock / kCodeUnit
                              : kUnrotates<T, Format> ? kUnrotatedGain
                                                      : kKeyBlock;
+
+// The keys in a strip that a kernel may find chosen for it, or 0 if it reads only spans of keys.
+template <class Variant, class Format>
+constexpr int kChosenKeys = 0;
+template <class Variant, class Format>
+  requires(Format::kSkims && Variant::kCausal && Variant::kHeadSize <= 256)
+constexpr int kChosenKeys<Variant, Format> = skimmed_strip_keys(Variant::kPhase);
 
 template <class Format>
 constexpr bool kQuantised = !std::is_same_v<Format, Native>;

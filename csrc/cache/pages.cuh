@@ -1,15 +1,9 @@
 // Where a key is in the cache. Every page id that is used comes through here.
 #pragma once
 
-#include "schedule/piece.cuh"
+#include "schedule/source.cuh"
 
 namespace quire {
-
-// The compiler cannot tell where a pointer leads that it read from shared memory.
-QUIRE_DEVICE int load_global(const int* at) {
-  __builtin_assume(__isGlobal(at));
-  return *at;
-}
 
 // A piece's count of keys as the caller has it now. If that is not what was planned, the table's
 // entries may be anyone's.

@@ -28,8 +28,8 @@ struct alignas(1024) Tile {
 // would not stop a stale NaN.
 template <bool kWhole>
 struct StripSource {
-  const char *data, *scales, *anchor;
-  unsigned stride, scale_stride;
+  const char *data, *extras, *anchor;  // The extras are block scales, in most formats.
+  unsigned stride, extras_stride;
   Range rows;
   int columns;
 
@@ -44,10 +44,10 @@ struct StripSource {
   // A later strip of the same page.
   QUIRE_DEVICE StripSource from(unsigned row) const {
     return {data + uint64_t(row) * stride,
-            scales + uint64_t(row) * scale_stride,
+            extras + uint64_t(row) * extras_stride,
             anchor,
             stride,
-            scale_stride,
+            extras_stride,
             {rows.begin - int(row), rows.end - int(row)},
             columns};
   }
@@ -85,7 +85,8 @@ class StripSources {
  private:
   template <bool kWhole>
   QUIRE_DEVICE StripSource<kWhole> k() const {
-    return of<kWhole>(params_.cache.k, params_.cache.k_scales, 0, params_.layer.head_size);
+    return of<kWhole>(params_.cache.k, Format::key_extras(params_.cache), 0,
+                      params_.layer.head_size);
   }
 
   template <bool kWhole>
@@ -95,13 +96,13 @@ class StripSources {
   }
 
   template <bool kWhole>
-  QUIRE_DEVICE StripSource<kWhole> of(const View& data, const View& scales, unsigned column,
+  QUIRE_DEVICE StripSource<kWhole> of(const View& data, const View& extras, unsigned column,
                                       int size) const {
     return {data.row(page_, token_, head_) + stored_bytes<Format>(column),
-            Format::kBlockScaled ? scales.row(page_, token_, head_) + column / 16 : nullptr,
+            Format::kBlockScaled ? extras.row(page_, token_, head_) + column / 16 : nullptr,
             kAnchored<Format> ? params_.cache.anchors.row(page_, 0, head_) : nullptr,
             unsigned(data.token_stride),
-            unsigned(scales.token_stride),
+            unsigned(extras.token_stride),
             rows_,
             size - int(column)};
   }
@@ -122,7 +123,7 @@ QUIRE_DEVICE void prefetch_strips(const AttentionParams& params, int page, int t
 #pragma unroll 1
   for (int at = 0; at < bytes; at += 128) ptx::prefetch_line(row + at);
   if constexpr (Format::kBlockScaled) {
-    ptx::prefetch_line((keys ? cache.k_scales : cache.v_scales).row(page, token, head));
+    ptx::prefetch_line((keys ? Format::key_extras(cache) : cache.v_scales).row(page, token, head));
   }
   if constexpr (kAnchored<Format>) {
     const int at = 64 * lane_id();
@@ -158,7 +159,7 @@ QUIRE_DEVICE void copy_scales(const Source& source, unsigned lane, Target target
     const unsigned word = pair + lane / kStripKeys;
     if (int(word) >= kWords) continue;
     ptx::copy_async<4>(target(row, word),
-                       source.scales + uint64_t(row) * source.scale_stride + 4 * word,
+                       source.extras + uint64_t(row) * source.extras_stride + 4 * word,
                        source.live(row, 64 * word));
   }
 }

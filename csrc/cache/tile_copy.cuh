@@ -7,19 +7,25 @@
 namespace quire {
 
 // The pages of one warp's strips of a tile.
-template <bool kPaged, int kKeys, int kWarps>
+template <class Source, bool kPaged, int kKeys, int kWarps>
 struct StripPages {
   static constexpr int kTurns = ceil_div(kKeys / kStripKeys, kWarps);
 
   PageLookup<kPaged> pages[kTurns];
-  int first_key;
+  int keys[Source::kMaySkim ? kTurns : 1];  // The first of each strip, or of a span's tile.
 
   QUIRE_DEVICE StripPages(const AttentionParams& params, const Piece& piece, int tile, int warp)
-      : first_key(tile * kKeys) {
+      : keys{tile * kKeys} {
     each_strip(warp, [&](int turn, int strip) {
-      const int keys = tile < piece.tiles.end ? kStripKeys : 0;
-      pages[turn] = PageLookup<kPaged>(params, piece, first_key + strip * kStripKeys, keys);
+      if constexpr (Source::kMaySkim)
+        keys[turn] = Source::strip(piece, tile * kKeys + strip * kStripKeys).first;
+      pages[turn] = PageLookup<kPaged>(params, piece, first_key(turn, strip),
+                                       tile < piece.tiles.end ? kStripKeys : 0);
     });
+  }
+
+  QUIRE_DEVICE int first_key(int turn, int strip) const {
+    return Source::kMaySkim ? keys[turn] : keys[0] + strip * kStripKeys;
   }
 
   template <class Visit>
@@ -38,10 +44,11 @@ constexpr int kMaxColumns = 256;
 enum class Operand { kKeys, kValues };
 
 // Quantised strips wait here between `fetch` and `land`. Native ones go straight to the tile.
-template <class T, class Format, bool kPaged, int kKeys, int kDepth, int kWarps, Operand kOperand>
+template <class T, class Format, bool kPaged, int kKeys, int kDepth, int kWarps, Operand kOperand,
+          class Source = SpanSource>
 struct TileCopy {
   static constexpr int kColumns = kOperand == Operand::kKeys ? kDepth : least(kDepth, kMaxColumns);
-  using Pages = StripPages<kPaged, kKeys, kWarps>;
+  using Pages = StripPages<Source, kPaged, kKeys, kWarps>;
   using Target = Tile<kKeys, kColumns>;
   static constexpr int kStrips = kKeys / kStripKeys;
 
@@ -55,8 +62,8 @@ struct TileCopy {
     const int length = live_length(piece);
     Pages::each_strip(warp, [&](int turn, int strip) {
       const int first_row = strip * kStripKeys;
-      const StripSources<Format> both(params, piece, pages.pages[turn], pages.first_key + first_row,
-                                      length);
+      const StripSources<Format> both(params, piece, pages.pages[turn],
+                                      pages.first_key(turn, strip), length);
       both.template read<kStripKeys, kDepth>([&](const auto& k, const auto& v) {
         const auto& source = kOperand == Operand::kKeys ? k : v;
         if constexpr (kQuantised<Format>) {

@@ -3,6 +3,7 @@
 
 #include "attention/output.cuh"
 #include "attention/portable.cuh"
+#include "decode/estimate.cuh"
 #include "decode/products.cuh"
 #include "decode/stream.cuh"
 #include "schedule/cost.cuh"
@@ -23,6 +24,8 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
   static constexpr int kTileCycles =
       cost::decode_tile(kKeys, kColumns, stored_bytes<Format>(kColumns), Format::kBlockScaled);
 
+  using Source = typename Policy::Source;
+  using Estimate = DecodeEstimate<Decode>;
   using Fragment = QueriesAcross<kRows / 8>;
   using Mma = DecodeMma<T, Format, kColumns, kRows / 8>;
   using Queries = DecodeQueries<T, Format, kColumns, kRows / 8, Policy::kSharedQueries>;
@@ -55,7 +58,10 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
     const int warp = warp_id();
     copy_by_lanes(shared.warps[warp].run, start.run(params));
     __syncwarp();
-    if (start.fits(params)) attend_run(mapped, shared, warp, start.beside_prefill());
+    // A piece that follows a choice cannot be made before that is.
+    const bool chosen = Source::kMaySkim && start.header.choices > 0;
+    if (chosen && !start.beside_prefill()) ptx::await_predecessor();
+    if (start.fits(params)) attend_run(mapped, shared, warp, chosen || start.beside_prefill());
     start.end();
   }
 
@@ -63,11 +69,11 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
   using RowSoftmax = Softmax<Decode, Fragment>;
 
   static QUIRE_DEVICE void attend_run(const MappedParams& mapped, Shared& shared, int warp,
-                                      bool beside_prefill) {
+                                      bool inputs_whole) {
     const AttentionParams& params = mapped.attention;
     DecodeStream<Variant, Format> stream(mapped, shared.stages[warp], shared.warps[warp], warp);
     if (!stream.piece(0).exists()) return;
-    if (!beside_prefill) {
+    if (!inputs_whole) {
       stream.prefetch();
       ptx::await_predecessor();
     }
@@ -82,13 +88,14 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
 
       int stage = 0;
       for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+        const auto keys = stream.keys(piece, tile);
         stage = stream.advance();
         auto& pairs = shared.stages[warp][stage].pairs;
         float scores[Policy::kStrips * Mma::kScores] = {};
         QUIRE_UNROLL
         for (int s = 0; s < Policy::kStrips; s += Policy::kPageStrips)
           Mma::template score<Policy::kPageStrips>(scores + s * Mma::kScores, queries, pairs + s);
-        softmax.admit(scores, keys_from(stream.first_key(tile)));
+        softmax.admit(scores, keys);
         softmax.rescale(sums);
         softmax.weigh(scores);
         QUIRE_UNROLL

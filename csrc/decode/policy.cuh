@@ -72,7 +72,10 @@ struct DecodePolicy {
   static constexpr bool kCrowded = Variant::kQGroup * kColumns >= 128 * 32;
   static constexpr int kStrips = sizeof(Pair) <= 5120 && !kCrowded ? 2 : 1;
   static constexpr int kWarpKeys = kStrips * kStripKeys;
-  static constexpr int kPageStrips = least(kStrips, Variant::kPageSize / kStripKeys);
+  using Source = KeySource<kChosenKeys<Variant, Format>>;
+  // Those that are sure to share a page.
+  static constexpr int kPageStrips =
+      Source::kMaySkim ? 1 : least(kStrips, Variant::kPageSize / kStripKeys);
 
   // Once read, a stage carries eight rows of the warp's sums to the other warps.
   union alignas(kBoxed ? 1024 : 16) Stage {

@@ -11,6 +11,7 @@ template <class Variant, class Format>
 class DecodeStream {
   using Policy = DecodePolicy<Variant, Format>;
   using Pair = typename Policy::Pair;
+  using Source = typename Policy::Source;
   static constexpr int kPageKeys = Policy::kPageStrips * kStripKeys;
   static constexpr int kPages = Policy::kWarpKeys / kPageKeys;  // Of a stage.
 
@@ -57,7 +58,10 @@ class DecodeStream {
     return state_.pieces[number % Policy::kPieces];
   }
 
-  QUIRE_DEVICE int first_key(int tile) const { return tile * Policy::kKeys + warp_key_; }
+  // The warp's share of a tile.
+  QUIRE_DEVICE auto keys(const Piece& piece, int tile) const {
+    return Source::template tile<Policy::kWarpKeys>(piece, first_key(tile));
+  }
 
   // Waits for the next tile, and returns its stage. That stays the caller's until the next call.
   QUIRE_DEVICE int advance() {
@@ -78,6 +82,12 @@ class DecodeStream {
   }
 
  private:
+  QUIRE_DEVICE int first_key(int tile) const { return tile * Policy::kKeys + warp_key_; }
+
+  QUIRE_DEVICE int page_key(int index) const {
+    return Source::kMaySkim ? keys_[index] : first_key(tile_) + index * kPageKeys;
+  }
+
   QUIRE_DEVICE bool boxed() const { return ptx::kHasTma && Policy::kBoxed && maps_.boxes.keys; }
 
   QUIRE_DEVICE void fetch() {
@@ -98,8 +108,7 @@ class DecodeStream {
     const int lane =
         Policy::kCrowded || (kAnchored<Format> && kPages > 1) ? fresh_lane_id() : lane_id();
     const PageLookup<true>& page = pages_[index];
-    const StripSources<Format> sources(params_, current, page, first_key(tile_) + index * kPageKeys,
-                                       length_);
+    const StripSources<Format> sources(params_, current, page, page_key(index), length_);
     Pair* pairs = stages_[stage_].pairs + index * kStrips;
     ptx::Barrier& landed = state_.landed[stage_];
 
@@ -121,7 +130,7 @@ class DecodeStream {
       QUIRE_UNROLL
       for (int s = 0; s < kStrips; ++s)
         pairs[s].fetch(k.from(s * kStripKeys), v.from(s * kStripKeys), lane);
-      if constexpr (kAnchored<Format>) pairs->keys.fetch_anchor(k, lane, kPageKeys);
+      if constexpr (kAnchored<Format>) fetch_anchor(pairs->keys.anchor, k, lane, kPageKeys);
     });
   }
 
@@ -140,7 +149,8 @@ class DecodeStream {
   QUIRE_DEVICE void enter_piece() {
     ++number_;
     __syncwarp();
-    if (lane_id() == 0) take_piece(state_.pieces[number_ % Policy::kPieces], params_, state_.run);
+    if (lane_id() == 0)
+      take_piece<Source::kMaySkim>(state_.pieces[number_ % Policy::kPieces], params_, state_.run);
     __syncwarp();
     tile_ = piece(number_).tiles.begin;
   }
@@ -150,8 +160,12 @@ class DecodeStream {
     length_ = live_length(piece(number_));
     QUIRE_UNROLL
     for (int page = 0; page < kPages; ++page) {
-      pages_[page] = {params_, piece(number_), first_key(tile_) + page * kPageKeys, kPageKeys};
+      keys_[page] = Source::strip(piece(number_), first_key(tile_) + page * kPageKeys).first;
+      pages_[page] = {params_, piece(number_), page_key(page), kPageKeys};
     }
+    // A list's entries come a step before that.
+    if (Source::kMaySkim && piece(number_).chosen)
+      ptx::prefetch_near(piece(number_).chosen + first_key(tile_ + 1) / kStripKeys);
   }
 
   const MappedParams& maps_;
@@ -162,6 +176,7 @@ class DecodeStream {
   unsigned number_ = ~0u;
   int tile_ = 0, stage_ = 0, parity_ = 1, length_ = 0;
   PageLookup<true> pages_[kPages];
+  int keys_[kPages];  // The first in each of those, if the source may be a list.
 };
 
 }  // namespace quire::portable

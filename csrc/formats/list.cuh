@@ -4,12 +4,13 @@
 #include "formats/anchored.cuh"
 #include "formats/fp8.cuh"
 #include "formats/nvfp4.cuh"
+#include "formats/skim.cuh"
 
 namespace quire {
 
 template <class... Formats>
 struct FormatList {};
 
-using QuantisedFormats = FormatList<E4m3, E5m2, Nvfp4, Anchored>;
+using QuantisedFormats = FormatList<E4m3, E5m2, Nvfp4, Anchored, Skim>;
 
 }  // namespace quire

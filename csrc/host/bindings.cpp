@@ -34,29 +34,39 @@ void bind_params(py::module_& m) {
     using S = Tiling;
     bind_struct<S>(m, "Tiling", FIELD(rows), FIELD(keys), FIELD(tokens), FIELD(head_tiles),
                    FIELD(parts), FIELD(blocks_per_sm), FIELD(blocks), FIELD(paired),
-                   FIELD(dequantised_bytes), FIELD(first_slot), FIELD(slots));
+                   FIELD(dequantised_bytes), FIELD(first_slot), FIELD(slots), FIELD(heads),
+                   FIELD(skim));
+  }
+  {
+    using S = Skimming;
+    bind_struct<S>(m, "Skimming", FIELD(threshold), FIELD(tokens));
   }
   {
     using S = Cache;
-    bind_struct<S>(m, "Cache", FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(anchors),
-                   FIELD(pages), FIELD(page_size));
+    bind_struct<S>(m, "Cache", FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(k_fine),
+                   FIELD(anchors), FIELD(pages), FIELD(page_size));
   }
   {
     using S = Layer;
     bind_struct<S>(m, "Layer", FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),
                    FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(tma),
                    FIELD(invariant), FIELD(shares), FIELD(dequantises), FIELD(first_pooled),
-                   FIELD(pool_floats), FIELD(signature))
+                   FIELD(pool_floats), FIELD(skims), FIELD(always_skims), FIELD(reuse_keys),
+                   FIELD(skim_floats), FIELD(signature))
         .def(py::init())
         .def_property_readonly("prefill", &S::prefill)
         .def_property_readonly("decode", &S::decode)
         .def("add_phase",
-             [](Layer& layer, int kernel, int device, int sm_count, bool long_queries) {
+             [](Layer& layer, int kernel, int device, int sm_count, bool long_queries,
+                float threshold) {
                add_phase(Context(device, 0), layer, compiled_kernels().at(kernel), sm_count,
-                         long_queries);
+                         long_queries, threshold);
              })
         .def("lay_out",
-             [](Layer& layer, int limit) { lay_out_sums(layer, limit), Schedule::lay_out(layer); })
+             [](Layer& layer, int limit, int tokens, int keys) {
+               lay_out_sums(layer, limit, keys), lay_out_skimming(layer, tokens, keys),
+                   Schedule::lay_out(layer);
+             })
         .def("could_share", &cost::could_share)
         .def("list_bytes", &Schedule::list_bytes);
   }
@@ -73,7 +83,7 @@ void bind_params(py::module_& m) {
     bind_struct<S>(m, "AttentionParams", FIELD(requests), FIELD(table), FIELD(tokens), FIELD(q),
                    FIELD(q_v), FIELD(out), FIELD(cache), FIELD(softmax_scale), FIELD(softcap),
                    FIELD(q_descale), FIELD(k_descale), FIELD(v_descale), FIELD(alibi_slopes),
-                   FIELD(float_sinks), FIELD(alibi_sqrt))
+                   FIELD(float_sinks), FIELD(alibi_sqrt), FIELD(seed), FIELD(skim_counts))
         .def(py::init(&for_layer<S>));
   }
   {
@@ -105,6 +115,7 @@ constexpr Address<AttentionParams> kCallAddresses[] = {
     ADDRESS(v, cache.v.data),
     ADDRESS(k_scales, cache.k_scales.data),
     ADDRESS(v_scales, cache.v_scales.data),
+    ADDRESS(k_fine, cache.k_fine.data),
     ADDRESS(anchors, cache.anchors.data),
     ADDRESS(block_table, table.data),
     ADDRESS(lse, lse),
@@ -124,6 +135,7 @@ constexpr Address<WriteParams> kWriteAddresses[] = {
     ADDRESS(value_cache, cache.v.data),
     ADDRESS(k_scales, cache.k_scales.data),
     ADDRESS(v_scales, cache.v_scales.data),
+    ADDRESS(k_fine, cache.k_fine.data),
     ADDRESS(anchors, cache.anchors.data),
     ADDRESS(slot_mapping, slots),
     ADDRESS(k_scale, k_scale.data),

@@ -4,13 +4,9 @@
 
 namespace quire {
 
-// An SM changes its split of L1 and shared memory only when idle, and merge blocks share SMs.
 void prepare_merge() {
-  for (const auto kernel : {merge<Bf16>, merge<Fp16>}) {
-    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                               cudaFuncAttributePreferredSharedMemoryCarveout, 100),
-          "set a kernel's share of L1");
-  }
+  for (const auto kernel : {merge<Bf16>, merge<Fp16>})
+    share_sms(reinterpret_cast<const void*>(kernel));
 }
 
 // A block for each slot that the step can fill. Large ones get more than one.

@@ -1,6 +1,7 @@
 // A generated translation unit adds its kernels to the module's list by defining one of these.
 #pragma once
 
+#include "attention/portable.cuh"
 #include "formats/list.cuh"
 #include "host/registry.h"
 #include "host/tensor_map.h"
@@ -31,7 +32,18 @@ struct Registration {
             .threads = K::kThreads,
             .shared_bytes = K::kSharedBytes,
             .function = reinterpret_cast<const void*>(K::entry()),
-            .launch = launch<K>};
+            .launch = launch<K>,
+            .estimate = estimate<K>()};
+  }
+
+  template <class K>
+  static Kernel::Estimate estimate() {
+    if constexpr (kChosenKeys<typename K::Variant, typename K::Format> > 0) {
+      using E = typename K::Estimate;
+      return {E::kRows, E::kThreads, sizeof(typename E::Shared), portable::prepare<E>};
+    } else {
+      return {};
+    }
   }
 
   template <class K>
@@ -41,7 +53,7 @@ struct Registration {
       using First = typename K::Dequantising;
       const Grid grid = {First::kBlocksPerSm * blocks, First::kThreads,
                          sizeof(typename First::Shared)};
-      if (params.layer.dequantises) context.launch(First::entry(), grid, params);
+      if (params.layer.dequantises) context.launch(portable::prepare<First>, grid, params);
     }
     context.launch(K::entry(), {blocks, K::kThreads, K::kSharedBytes, K::kPaired},
                    with_maps(params, K::boxes(params)));

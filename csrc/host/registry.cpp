@@ -1,20 +1,37 @@
 #include "host/registry.h"
 
-#include "schedule/schedule.cuh"
-#include "schedule/units.cuh"
+#include "schedule/cost.cuh"
 
 namespace quire {
 namespace {
 
 // How many query heads of a KV head share a tile. More heads read KV fewer times, which is all that
 // matters while a request fits one tile. Longer ones also want 7 rows of 8 in use.
-int heads_per_tile(const Kernel& kernel, int group, bool long_queries) {
-  int heads = least(group, kernel.rows);
+// A skimmed prompt's tile needs enough tokens to sample from.
+int heads_per_tile(const Kernel& kernel, int group, bool long_queries, bool skims) {
+  int heads =
+      least(group, skims && kernel.phase == kPrefill ? kernel.rows / kSampleStride : kernel.rows);
   const auto wasteful = [&] {
     return 8 * (kernel.rows / heads) * group < 7 * ceil_div(group, heads) * kernel.rows;
   };
   while (kernel.phase == kPrefill && long_queries && wasteful()) --heads;
   return heads;
+}
+
+// A prompt's tokens share a choice only between the places where a prefix may be reused.
+Skimming skimming(const Context& context, const Layer& layer, const Kernel& kernel, int sm_count,
+                  float threshold) {
+  const Kernel::Estimate& estimate = kernel.estimate;
+  const int room = std::bit_floor(unsigned(layer.phases[kernel.phase].tokens));
+  const int tokens = even_factor(layer.reuse_keys, least(room, skimmed_strip_keys(kPrefill)));
+  if (kernel.phase == kPrefill && tokens < kSampleStride) return {};
+  const int resident = context.prepare(reinterpret_cast<const void*>(estimate.function),
+                                       estimate.threads, estimate.shared_bytes);
+  return {.threshold = threshold,
+          .tokens = Divisor(kernel.phase == kPrefill ? tokens : 0),
+          .tiles = cost::chosen_tiles(kernel.phase, threshold, kernel.keys),
+          .rows = estimate.rows,
+          .blocks = resident * sm_count};
 }
 
 }  // namespace
@@ -25,9 +42,10 @@ std::vector<Kernel>& compiled_kernels() {
 }
 
 void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int sm_count,
-               bool long_queries) {
+               bool long_queries, float threshold) {
+  const bool skims = threshold > 0 && kernel.estimate.function;
   const int group = layer.heads / layer.kv_heads,
-            heads = heads_per_tile(kernel, group, long_queries);
+            heads = heads_per_tile(kernel, group, long_queries, skims);
   const int resident = context.prepare(kernel.function, kernel.threads, kernel.shared_bytes);
   const int blocks_per_sm = least(resident, most(1, kMaxBlocks / sm_count));
   Tiling& tiling = layer.phases[kernel.phase];
@@ -45,9 +63,20 @@ void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int s
             .paired = kernel.paired,
             .dequantised_bytes = kernel.dequantised_bytes};
   tiling.blocks = blocks_on(tiling, sm_count);
+  if (skims) tiling.skim = skimming(context, layer, kernel, sm_count, threshold);
 }
 
 void attend(const Context& context, const AttentionParams& params, const PhaseKernels& kernels) {
+  bool estimated[kPhases] = {};
+  for (const Phase phase : {kPrefill, kDecode}) {
+    if (!cost::could_skim(params.layer, phase, params.table.width)) continue;
+    const Kernel::Estimate& estimate = compiled_kernels().at(kernels[phase]).estimate;
+    const int blocks = params.layer.phases[phase].skim.blocks;
+    context.launch(estimate.function, {blocks, estimate.threads, estimate.shared_bytes}, params);
+    estimated[phase] = true;
+  }
+  if (estimated[kPrefill] || estimated[kDecode])
+    launch_choice(context, params, estimated[kPrefill]);
   for (int phase = 0; phase < kPhases; ++phase) {
     if (params.launches(Phase(phase)))
       compiled_kernels().at(kernels[phase]).launch(context, params);

@@ -10,6 +10,7 @@
 namespace quire {
 
 void launch_plan(const Context& context, const PlanParams& params);
+void launch_choice(const Context& context, const AttentionParams& params, bool prompts);
 void launch_merge(const Context& context, const AttentionParams& params);
 void launch_write(const Context& context, const WriteParams& params, const std::string& dtype,
                   const std::string& format);
@@ -19,6 +20,7 @@ const void* probe_kernel();
 
 // Once for each device, which must be the current one.
 void prepare_plan();
+void prepare_choice();
 void prepare_merge();
 
 struct Kernel {
@@ -33,18 +35,25 @@ struct Kernel {
   int threads, shared_bytes;
   const void* function;
   void (*launch)(const Context&, const AttentionParams&);
+
+  // The kernel that estimates for it. Without a function, it never skims.
+  struct Estimate {
+    int rows, threads, shared_bytes;
+    void (*function)(AttentionParams);
+  } estimate;
 };
 
 std::vector<Kernel>& compiled_kernels();
 
-// Gives the layer the tiling of this kernel's phase.
+// Gives the layer the tiling of this kernel's phase. With a threshold of 0, the phase does not
+// skim.
 void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int sm_count,
-               bool long_queries);
+               bool long_queries, float threshold);
 
 // For each phase, its place in `compiled_kernels`.
 using PhaseKernels = std::array<int, kPhases>;
 
-// Launches the step's phases, then the merge.
+// Launches any estimates and their choice, the step's phases, and then the merge.
 void attend(const Context& context, const AttentionParams& params, const PhaseKernels& kernels);
 
 }  // namespace quire

@@ -1,6 +1,7 @@
 // Lets Python read a copy of a schedule, to print it or to test it.
 #include "host/binding.h"
 #include "schedule/schedule.cuh"
+#include "schedule/skim.cuh"
 
 namespace quire {
 namespace {
@@ -21,6 +22,33 @@ py::dict read_schedule(const Layer& layer, uintptr_t header_address, uintptr_t l
                   py::arg("members") = first(schedule.members, header.member_tokens),
                   py::arg("decodes") = first(schedule.jobs, decodes),
                   py::arg("prefills") = first(schedule.jobs + decodes, header.jobs[kPrefill]));
+}
+
+// For each unit of a skimmed job: its tokens and heads, and where its list and its rows of
+// estimates lie among the sums. A row comes with its token and head.
+py::list skimmed_units(const Layer& layer, Phase phase, const Job& job) {
+  const Tiling& tiling = layer.phases[phase];
+  const SkimLayout layout(layer, phase, job);
+  const int group = layer.heads / layer.kv_heads;
+  py::list units;
+  for (int unit = 0; unit < layout.units; ++unit) {
+    const UnitDigits digits = UnitDigits::of(layer, tiling, unit);
+    const Range tokens = tile_tokens<true>(tiling, job, digits.token_tile),
+                own = layout.rows_of(digits.token_tile);
+    const int first_head = digits.kv_head * group + digits.head_tile * tiling.heads;
+    const int heads = least<int>(tiling.heads, (digits.kv_head + 1) * group - first_head);
+    py::list rows;
+    for (int row = own.begin; row < own.end; ++row) {
+      const int head = row % tiling.heads;
+      if (head >= heads) continue;
+      rows.append(py::make_tuple(layout.token_in(row / tiling.heads, head), first_head + head,
+                                 layout.estimates(unit % layout.across, row) - layout.first_strip));
+    }
+    units.append(py::make_tuple(Range{tokens.begin, least(tokens.end, job.rows.tokens)},
+                                Range{first_head, first_head + heads}, layout.list(unit),
+                                layout.list(unit) + layout.kListHeader, rows));
+  }
+  return units;
 }
 
 }  // namespace
@@ -47,7 +75,7 @@ void bind_schedule(py::module_& m) {
   {
     using S = Job;
     bind_struct<S>(m, "Job", FIELD(rows), FIELD(keys), FIELD(splits), FIELD(slots_before),
-                   FIELD(dequantised), FIELD(start));
+                   FIELD(dequantised), FIELD(start), FIELD(skimmed));
   }
   {
     using S = Cut;
@@ -74,6 +102,7 @@ void bind_schedule(py::module_& m) {
         .def_property_readonly("decode_slots", [](const S& h) { return h.slots[kDecode]; });
   }
   m.def("read_schedule", &read_schedule);
+  m.def("skimmed_units", &skimmed_units);
 }
 
 }  // namespace quire

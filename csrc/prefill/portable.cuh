@@ -5,8 +5,8 @@
 #include "attention/portable.cuh"
 #include "cache/rotation.cuh"
 #include "cache/tile_copy.cuh"
+#include "prefill/estimate.cuh"
 #include "prefill/output.cuh"
-#include "ptx/mma.cuh"
 #include "schedule/cost.cuh"
 #include "schedule/queue.cuh"
 
@@ -28,9 +28,14 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       cost::portable_tile(kRows, kKeys, kDepth + kColumns, kQuantised<Format>);
 
   using Fragment = QueriesDown<kWarpTiles>;
+  using Mma = PrefillMma<kWarpTiles, kDepth>;
   using Key = KeyType<T, Format>;
-  using KeyCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys>;
-  using ValueCopy = TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kValues>;
+  using Source = KeySource<kChosenKeys<Variant, Format>>;
+  using Estimate = PromptEstimate<Prefill>;
+  using KeyCopy =
+      TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys, Source>;
+  using ValueCopy =
+      TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kValues, Source>;
   static constexpr int kScores = kWarpTiles * kKeys / 2, kSums = kWarpTiles * kColumns / 2;
 
   struct Shared {
@@ -62,13 +67,15 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   }
 
  private:
-  using Queue = PrefillQueue<Variant>;
+  using Queue = PrefillQueue<Variant, false, Source::kMaySkim>;
 
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
     const int warp = warp_id(), first_row = warp * 16 * kWarpTiles;
     typename KeyCopy::Pages pages(params, piece, piece.tiles.begin, warp);
-    fetch_queries(params, piece, shared, first_row);
+    Mma::template fetch_queries<Variant::kMayGroup>(
+        shared.q, params, piece, first_row,
+        [&](int row) { return QueryRow(params.layer.prefill(), piece, row); });
     shared.k_copy.fetch(params, piece, pages, warp, &shared.k);
     Softmax<Prefill, Fragment> softmax(params, piece, first_row);
     float sums[kSums] = {};
@@ -85,14 +92,16 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
         }
       }
       float scores[kScores] = {};
-      score(scores, shared, first_row);
+      Mma::template score<Key>(scores, shared.k, [&](uint32_t (&q)[4], int t, int step) {
+        Mma::template load_square<false>(q, shared.q, first_row + 16 * t, step);
+      });
 
       land(shared.v_copy, shared.v, warp);
       if (tile + 1 < piece.tiles.end) shared.k_copy.fetch(params, piece, pages, warp, &shared.k);
-      softmax.admit(scores, keys_from(tile * kKeys));
+      softmax.admit(scores, Source::template tile<kKeys>(piece, tile * kKeys));
       softmax.rescale(sums);
       softmax.weigh(scores);
-      accumulate(sums, scores, shared);
+      Mma::template accumulate<T>(sums, scores, shared.v);
     }
     write_rows<Prefill, Fragment>(params, piece, {first_row, 0}, softmax.finish(), sums);
   }
@@ -104,66 +113,6 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
     ptx::await_copies<0>();
     copy.land(tile, warp);
     __syncthreads();
-  }
-
-  static QUIRE_DEVICE void fetch_queries(const AttentionParams& params, const Piece& piece,
-                                         Shared& shared, int first_row) {
-#pragma unroll 1
-    for (int row = first_row + fresh_lane_id() / 4; row < first_row + 16 * kWarpTiles; row += 8) {
-      const QueryRow query(params.layer.prefill(), piece, row);
-      const int token = query.exists ? token_of<Variant::kMayGroup>(params, piece, query.down).row
-                                     : params.tokens;
-      const char* from = params.q.row(0, token, query.head);
-      for (int chunk = fresh_lane_id() % 4; chunk < kDepth / 8; chunk += 4) {
-        ptx::copy_async<16>(shared.q.chunk(row, chunk), from + 16 * chunk,
-                            token < params.tokens && 8 * chunk < params.layer.head_size);
-      }
-    }
-  }
-
-  // The 16x16 square of a tile at (row, 16 * step), as four matrices: down, then across.
-  template <bool kTransposed, class Source>
-  static QUIRE_DEVICE void load_square(uint32_t (&m)[4], Source& tile, int row, int step) {
-    ptx::load_matrices<kTransposed>(
-        m, tile.chunk(lane_id() % 16, 2 * step + lane_id() / 16) + 8 * row);
-  }
-
-  static QUIRE_DEVICE void score(float (&scores)[kScores], Shared& shared, int first_row) {
-    QUIRE_UNROLL
-    for (int step = 0; step < kDepth / 16; ++step) {
-      uint32_t q[kWarpTiles][4], k[4];
-      QUIRE_UNROLL
-      for (int t = 0; t < kWarpTiles; ++t)
-        load_square<false>(q[t], shared.q, first_row + 16 * t, step);
-      QUIRE_UNROLL
-      for (int key = 0; key < kKeys; key += 16) {
-        load_square<false>(k, shared.k, key, step);
-        QUIRE_UNROLL
-        for (int t = 0; t < kWarpTiles; ++t) {
-          ptx::mma<Key>(scores + Fragment::entry(t, key), q[t], k[0], k[2]);
-          ptx::mma<Key>(scores + Fragment::entry(t, key + 8), q[t], k[1], k[3]);
-        }
-      }
-    }
-  }
-
-  static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float (&weights)[kScores],
-                                      Shared& shared) {
-    QUIRE_UNROLL
-    for (int key = 0; key < kKeys; key += 16) {
-      uint32_t p[kWarpTiles][4], v[4];
-      QUIRE_UNROLL
-      for (int t = 0; t < kWarpTiles; ++t) Fragment::template pack<T>(p[t], weights, t, key);
-      QUIRE_UNROLL
-      for (int column = 0; column < kColumns; column += 16) {
-        load_square<true>(v, shared.v, key, column / 16);
-        QUIRE_UNROLL
-        for (int t = 0; t < kWarpTiles; ++t) {
-          ptx::mma<T>(sums + Fragment::entry(t, column), p[t], v[0], v[1]);
-          ptx::mma<T>(sums + Fragment::entry(t, column + 8), p[t], v[2], v[3]);
-        }
-      }
-    }
   }
 };
 

@@ -2,8 +2,10 @@
 // measured on an H100, and only ever choose between schedules that are all right.
 #pragma once
 
+#include <cmath>
+
+#include "schedule/skim.cuh"
 #include "schedule/sums.cuh"
-#include "schedule/units.cuh"
 
 namespace quire::cost {
 
@@ -41,7 +43,7 @@ constexpr int split_d_tile(int rows, int keys, int columns, bool quantised) {
 constexpr int kUnitTiles = 1;
 
 // A quantised tile's trip through the pool pays if this many units read it.
-constexpr int kDequantisingReaders = 12;
+constexpr int kDequantisingReaders = 8;
 
 // What a step has for one phase.
 struct Work {
@@ -143,6 +145,49 @@ QUIRE_ANYWHERE int split_count(int tiles, int64_t total, int blocks, int max_spl
   return most(1, least(fair, least(tiles / 2, max_splits)));
 }
 
+// The tiles that a choice comes to where attention is even. A real model's has fewer.
+inline int chosen_tiles(Phase phase, float threshold, int tile_keys) {
+  const float keys = kRecentKeys + (1 + 1 / threshold) * skimmed_strip_keys(phase);
+  return ceil_div(int(least<float>(keys, kMaxLength)), tile_keys);
+}
+
+// No request with fewer keys is worth skimming.
+QUIRE_ANYWHERE int least_skimmed_keys(const Tiling& tiling) {
+  return tiling.skim.tiles * tiling.keys * 3 / 2;
+}
+
+// A decode's time when skimmed, over its time when read whole. The estimate reads a third of the
+// bytes.
+QUIRE_ANYWHERE float skimmed_decode_share(const Tiling& tiling, int keys) {
+  return least(1.f, 0.36f + 1.1f * tiling.skim.tiles * tiling.keys / keys);
+}
+
+// The cycles that a job saves, which must be marked as skimmed.
+QUIRE_ANYWHERE float skimming_gain(const Layer& layer, Phase phase, const Job& job) {
+  const Tiling& tiling = layer.phases[phase];
+  const SkimLayout layout(layer, phase, job);
+  const int keys = job.keys.live.size() - job.rows.tokens / 2;  // Of a token, on average.
+  if (keys < least_skimmed_keys(tiling)) return 0;
+  const float whole =
+      float(unit_count<false>(layer, tiling, job)) * keys / tiling.keys * tiling.tile_cycles;
+  if (phase == kDecode) return whole * (1 - skimmed_decode_share(tiling, keys));
+  // The estimate does 950 multiplications a cycle. A whole prompt has its tiles dequantised ahead.
+  const float estimating =
+      float(layout.across) * layout.row_tasks() * tiling.skim.rows * keys * layer.head_size / 950;
+  return 0.6f * whole - estimating - float(layout.units) * tiling.skim.tiles * tiling.tile_cycles;
+}
+
+// A step that skims anything waits for two more kernels.
+constexpr int kSkimmingCycles = 12000;
+
+// Whether a request with a table of this width could be skimmed. If not, a step is spared those
+// launches.
+inline bool could_skim(const Layer& layer, Phase phase, int width) {
+  const Tiling& tiling = layer.phases[phase];
+  return tiling.skim.threshold > 0 &&
+         (layer.always_skims || int64_t(width) * layer.block_size >= least_skimmed_keys(tiling));
+}
+
 // A request joins groups only if at least two like it fit a wide tile.
 QUIRE_ANYWHERE int most_member_tokens(const Layer& layer) { return layer.prefill().tokens / 2; }
 
@@ -154,7 +199,9 @@ QUIRE_ANYWHERE float sharing_gain(const Layer& layer, int members, int tokens, i
   const auto cycles = [&](const Tiling& tiling, int token_tiles, float tiles) {
     return tiles * token_tiles * units_per_token_tile(layer, tiling) * tiling.tile_cycles;
   };
-  const float apart = cycles(own, members, float(keys) / own.keys);
+  const bool skimmed = &own != &wide && own.skim.threshold > 0;
+  const float apart = cycles(own, members, float(keys) / own.keys) *
+                      (skimmed ? skimmed_decode_share(own, keys) : 1);
   const float together =
       cycles(wide, ceil_div(tokens, wide.tokens), ceil_div(keys, wide.keys) + kUnitTiles);
   const float sums = 4.f * sizeof(float) * tokens * pooled_token_floats(layer) / kBytesPerCycle;

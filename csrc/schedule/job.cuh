@@ -54,6 +54,9 @@ struct alignas(16) Job {
   int first_dequantised;  // and how many of earlier jobs' are.
   int slots_before;       // Prefill: the slots of earlier jobs.
   int64_t start;          // The work of all jobs before it: decode cost, or prefill pieces.
+  // Where its choices and estimates start among the sums, or 0 if it is read whole. Then the tasks
+  // of earlier jobs: in its phase's estimate, and in the choice.
+  int skimmed, first_estimate, first_choice;
 };
 
 // The last of `count` entries whose `key` is at most `value`. The first one's is.

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "base/report.cuh"
+#include "ptx/arithmetic.cuh"
+#include "schedule/skim.cuh"
 #include "schedule/sums.cuh"
-#include "schedule/units.cuh"
 
 namespace quire {
 
@@ -23,8 +24,10 @@ struct Piece {
   bool read_once;  // No other unit has the same keys.
 
   Span keys;
-  const int* pages;  // Its row of the block table, or a group's copy.
-  Range tiles;       // Empty once a block's work is done.
+  const int* pages;      // Its row of the block table, or a group's copy.
+  const Chosen* chosen;  // In a kernel that skims: the list that it follows, or null.
+  int chosen_count;
+  Range tiles;  // Empty once a block's work is done.
   Range chain;  // The tiles of this piece, and of those before and after it that carry its sums.
 
   Destination to;
@@ -38,6 +41,8 @@ struct Piece {
 struct QueryRow {
   int down, head;
   bool exists;
+
+  QueryRow() = default;
 
   QUIRE_DEVICE QueryRow(const Tiling& tiling, const Piece& piece, int row)
       : down(tiling.heads.quotient(row)) {
@@ -84,7 +89,7 @@ QUIRE_DEVICE bool request_fits(const AttentionParams& params, const Job& job) {
 
 // A whole unit. That of a request that does not fit keeps its tiles, but has no live key. It is
 // filled in place, field by field, since a 32-register producer could not hold it.
-template <bool kMayGroup>
+template <bool kMayGroup, bool kMaySkim = false>
 QUIRE_DEVICE void make_unit(Piece& piece, const AttentionParams& params, const Tiling& tiling,
                             const Job& job, unsigned unit) {
   const Layer& layer = params.layer;
@@ -98,11 +103,13 @@ QUIRE_DEVICE void make_unit(Piece& piece, const AttentionParams& params, const T
   piece.heads = least<int>(tiling.heads, group - head);
   piece.read_once =
       job.rows.tokens <= tiling.tokens && tiling.head_tiles * tiling.parts == 1 && !job.keys.reread;
-  piece.tiles = piece.chain = key_tiles(layer, tiling, job, digits.token_tile);
+  piece.tiles = piece.chain = key_tiles<kMaySkim>(layer, tiling, job, digits.token_tile);
+  if constexpr (kMaySkim) piece.chosen = nullptr;
 
-  const int down = digits.token_tile * tiling.tokens;
+  const Range own = tile_tokens<kMaySkim>(tiling, job, digits.token_tile);
+  const int down = own.begin;
   const Token first = later_token(layer, job.rows.first, grouped ? 0 : down);
-  const int tokens = least<int>(tiling.tokens, job.rows.tokens - down);
+  const int tokens = least(own.size(), job.rows.tokens - down);
   piece.rows = {first, grouped ? tokens : most(0, least(tokens, params.tokens - first.row)),
                 grouped ? job.rows.listed + down : kNone};
   piece.to = {grouped || first.parts ? Destination::kPool : Destination::kOutput, 0};
@@ -113,21 +120,44 @@ QUIRE_DEVICE void make_unit(Piece& piece, const AttentionParams& params, const T
       grouped ? Schedule(params).pages + job.keys.origin : params.table.row(first.request);
 }
 
+// The plan cut a skimmed unit as if it had `planned` tiles. The piece takes the same part of those
+// that were chosen, or one that is wholly masked. The choice must have been awaited.
+QUIRE_DEVICE void follow_choice(Piece& piece, const AttentionParams& params, Phase phase,
+                                const Job& job, int unit, int planned) {
+  if (piece.keys.live.end == 0) return;  // It does not fit the call, which may have made no choice.
+  const int* list =
+      reinterpret_cast<const int*>(params.sums) + SkimLayout(params.layer, phase, job).list(unit);
+  piece.chosen = reinterpret_cast<const Chosen*>(list + SkimLayout::kListHeader);
+  piece.chosen_count = *list;
+  const int tiles =
+      ceil_div(piece.chosen_count * skimmed_strip_keys(phase), params.layer.phases[phase].keys);
+  const float ratio = tiles * ptx::reciprocal(planned);
+  const auto scaled = [&](int tile) {
+    return tile == planned ? tiles : least(tiles, int(tile * ratio));
+  };
+  const Range own = {scaled(piece.tiles.begin), scaled(piece.tiles.end)};
+  piece.tiles = piece.chain = own.size() > 0 ? own : Range{tiles, tiles + 1};
+}
+
 // Takes the first piece off what is left of a decode block's run.
+template <bool kMaySkim = false>
 QUIRE_DEVICE void take_piece(Piece& piece, const AttentionParams& params, Run& rest) {
   const Cut at = rest.begin, end = rest.end;
   if (at.same_tile(end)) {
-    piece.tiles = {}, piece.keys = {};
+    piece.tiles = {}, piece.keys = {}, piece.chosen = nullptr;
     return;
   }
-  make_unit<false>(piece, params, params.layer.decode(), rest.job, at.unit);
+  make_unit<false, kMaySkim>(piece, params, params.layer.decode(), rest.job, at.unit);
+  const int planned = piece.tiles.end;
   const bool last = at.same_unit(end);
   if (last) piece.tiles.end = piece.tiles.begin + end.tile;
   piece.tiles.begin += at.tile;
   if (last || at.tile > 0) piece.to = {Destination::kSlot, rest.first_slot++};
+  if (kMaySkim && rest.job.skimmed)
+    follow_choice(piece, params, kDecode, rest.job, at.unit, planned);
 
   const bool more =
-      at.unit + rest.teams < unit_count(params.layer, params.layer.decode(), rest.job);
+      at.unit + rest.teams < unit_count<false>(params.layer, params.layer.decode(), rest.job);
   const Cut next = last   ? end
                    : more ? Cut{at.place, at.unit + rest.teams, 0}
                           : Cut{at.place + 1, at.unit & (rest.teams - 1), 0};

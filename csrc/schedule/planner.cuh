@@ -3,16 +3,16 @@
 
 #include "ptx/block.cuh"
 #include "schedule/decode_runs.cuh"
-#include "schedule/groups.cuh"
+#include "schedule/skimmed_jobs.cuh"
 
 namespace quire {
 
 class Planner {
  public:
-  static constexpr int kThreads = kMaxBlocks;
+  static constexpr int kThreads = kMaxBlocks, kNearJobs = 448;
 
   struct Shared {
-    Job jobs[kThreads];  // A list that fits is made here, where it is searched faster.
+    Job jobs[kNearJobs];  // A list that fits is made here, where it is searched faster.
     Exchange exchange;
     Groups::Storage groups;
     union {
@@ -29,11 +29,13 @@ class Planner {
         schedule_(params),
         shared_(shared),
         groups_(params, batch, shared.groups, shared.exchange),
-        jobs_(params.requests + groups_.candidates() <= kThreads ? shared.jobs : schedule_.jobs) {}
+        skimmed_(params, groups_, shared.exchange),
+        jobs_(params.requests + groups_.candidates() <= kNearJobs ? shared.jobs : schedule_.jobs) {}
 
   QUIRE_DEVICE void run() {
     const cost::Work decode = list_decode();
     const cost::Work prefill = list_prefill();
+    skimmed_.settle(jobs_, header_);
     const cost::Overlap overlap = choose_overlap(decode, prefill);
     if (prefill.units) {
       const int sms = overlap.prefill_sms ? overlap.prefill_sms : params_.sm_budget;
@@ -54,9 +56,7 @@ class Planner {
   }
 
  private:
-  QUIRE_DEVICE bool for_decode(const Job& job) const {
-    return job.rows.tokens <= layer_.decode().tokens || !params_.launches(kPrefill);
-  }
+  QUIRE_DEVICE bool for_decode(const Job& job) const { return phase_of(params_, job) == kDecode; }
 
   // With groups, each thread tries one count of SMs for them.
   QUIRE_DEVICE cost::Overlap choose_overlap(cost::Work decode, cost::Work prefill) const {
@@ -80,7 +80,7 @@ class Planner {
     Tally places(shared_.exchange), cost(shared_.exchange);
     bool passed_over = false;
     in_rounds(params_.requests, [&](int request, bool exists) {
-      Job job = exists ? groups_.own_job(request) : Job{};
+      Job job = exists ? skimmed_.own_job(request) : Job{};
       const bool listed = job.rows.tokens > 0 && for_decode(job);
       const int64_t units = listed ? unit_count(layer_, layer_.decode(), job) : 0;
       job.start = cost.add(units * (decode_tiles(layer_, job) + cost::kUnitTiles));
@@ -112,7 +112,7 @@ class Planner {
     in_rounds(count, [&](int index, bool exists) {
       const bool group = index < forks && groups_.is_group(index), own = exists && index >= forks;
       const Job job = group ? groups_.group_job(index)
-                      : own ? groups_.own_job(index - forks)
+                      : own ? skimmed_.own_job(index - forks)
                             : Job{};
       const bool listed = group || !for_decode(job);
       const Range span = listed ? prefill_tiles(job) : Range{0, 0};
@@ -233,6 +233,7 @@ class Planner {
   const Schedule schedule_;
   Shared& shared_;
   Groups groups_;
+  const SkimmedJobs skimmed_;
   Job* const jobs_;
   Header header_ = {};
   bool all_decode_ = false;

@@ -10,7 +10,7 @@
 namespace quire {
 
 // Hands out prefill's pieces to the blocks as they ask, each job's longest first.
-template <class Variant, bool kPaired = false>
+template <class Variant, bool kPaired = false, bool kMaySkim = false>
 class PrefillQueue {
  public:
   // Whether this block has any piece. In most steps that could share prefixes none has, and decode
@@ -74,14 +74,20 @@ class PrefillQueue {
     const Job& job = schedule.jobs[place];
     piece.place = place;
     if constexpr (kPaired) piece.number = number;
-    make_unit<Variant::kMayGroup>(piece, params, tiling, job, unit_of(layer, job, number));
+    make_unit<Variant::kMayGroup, kMaySkim>(piece, params, tiling, job,
+                                            unit_of(layer, job, number));
     hold_loads();
+    const int planned = piece.tiles.end;
     narrow(piece, layer, schedule.jobs[piece.place], number);
+    if (kMaySkim && job.skimmed) {
+      await_inputs();
+      follow_choice(piece, params, kPrefill, job, unit_of(layer, job, number), planned);
+    }
   }
 
   // A job's pieces are numbered from its last unit back.
   static QUIRE_DEVICE unsigned unit_of(const Layer& layer, const Job& job, unsigned number) {
-    const unsigned units = unit_count(layer, layer.prefill(), job);
+    const unsigned units = unit_count<kMaySkim>(layer, layer.prefill(), job);
     return units - 1 - (number - unsigned(job.start)) / job.splits;
   }
 
@@ -102,31 +108,36 @@ class PrefillQueue {
   }
 };
 
-// How a decode block starts and ends. Prefill, if it has work, was launched just before. It has
-// waited for the inputs and writes other rows, so decode runs beside it, and waits only at its
-// `end`, to pass prefill's on to the merge.
-class DecodeStart {
+// How a kernel starts and ends that one of Quire's own follows. That one may start at once.
+class EarlyStart {
  public:
-  explicit QUIRE_DEVICE DecodeStart(const AttentionParams& params) {
+  Header header;
+
+  explicit QUIRE_DEVICE EarlyStart(const AttentionParams& params) {
     ptx::release_successor();
     ptx::forget_stale_reads();
-    header_ = *Schedule(params).header;
+    header = *Schedule(params).header;
   }
 
-  static QUIRE_DEVICE const Run& run(const AttentionParams& params) {
-    return Schedule(params).runs[blockIdx.x];
-  }
   QUIRE_DEVICE bool fits(const AttentionParams& params) const {
-    return schedule_fits(params, header_);
+    return schedule_fits(params, header);
   }
-  QUIRE_DEVICE bool beside_prefill() const { return header_.prefill_blocks > 0; }
 
   static QUIRE_DEVICE void end() {
     if (blockIdx.x == 0) ptx::await_predecessor();
   }
+};
 
- private:
-  Header header_;
+// Prefill, if it has work, was launched just before decode. It has waited for the inputs and writes
+// other rows, so decode runs beside it, and waits only at its `end`, to pass prefill's on to the
+// merge.
+struct DecodeStart : EarlyStart {
+  explicit QUIRE_DEVICE DecodeStart(const AttentionParams& params) : EarlyStart(params) {}
+
+  static QUIRE_DEVICE const Run& run(const AttentionParams& params) {
+    return Schedule(params).runs[blockIdx.x];
+  }
+  QUIRE_DEVICE bool beside_prefill() const { return header.prefill_blocks > 0; }
 };
 
 // Hands a decode block the pieces of its run. It lies in shared memory.

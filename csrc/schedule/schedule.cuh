@@ -61,6 +61,7 @@ struct alignas(16) Header {
   int tokens;       // Rows of q from here on are padding.
   int jobs[kPhases], slots[kPhases];
   int prefill_blocks, dequantised_tiles, member_tokens;
+  int estimates[kPhases], choices;  // Skimming's tasks.
   unsigned prefill_pieces;
   unsigned claimed;  // Prefill's queue; wraps to 0 with the last claim of each launch.
   const int *cu_seqlens_q, *cu_seqlens_k;  // Null if they were faulty to begin with.

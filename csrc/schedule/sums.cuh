@@ -1,9 +1,10 @@
-// Where float32 sums wait for the merge. Offsets count floats, and there are three regions:
+// Where float32 sums wait for the merge. Offsets count floats, and there are four regions:
 //
 //   Slots     A tile of rows for each piece of a split unit, so many for each phase.
 //   Carried   Under batch invariance, a tile of rows for each prefill block.
 //   The pool  Dealt out by each plan: dequantised tiles from its start, and members' rows from its
 //   end.
+//   Skimming  Dealt out by each plan too; see skim.cuh.
 #pragma once
 
 #include "schedule/schedule.cuh"
@@ -64,6 +65,7 @@ QUIRE_ANYWHERE Token later_token(const Layer& layer, const Token& token, int dow
 
 // Dequantised tiles start at the pool's first such boundary.
 constexpr int kTileAlignment = 1024;
+constexpr int kMostDequantisedBytes = 512 << 20;
 
 // The dequantised tiles of each KV head that fit before `taken` floats at the pool's end.
 QUIRE_ANYWHERE int dequantised_room(const Layer& layer, int taken) {
@@ -72,7 +74,8 @@ QUIRE_ANYWHERE int dequantised_room(const Layer& layer, int taken) {
 }
 
 // Once the phases' tiles are known. The pool, if it has a use, fills the sums up to `limit` bytes.
-inline void lay_out_sums(Layer& layer, int limit) {
+// If that has no room for the tiles of `keys` keys, it gains as much.
+inline void lay_out_sums(Layer& layer, int limit, int keys) {
   // A decode block has two ends. Prefill's split pieces number no more than its blocks.
   const int prefill_blocks = layer.prefill().blocks;
   layer.phases[kDecode].slots = 2 * layer.decode().blocks;
@@ -86,6 +89,11 @@ inline void lay_out_sums(Layer& layer, int limit) {
   layer.first_pooled = carried_sums(layer, layer.invariant ? prefill_blocks : 0, 0, 0);
   const int spare = most(0, limit / int(sizeof(float)) - layer.first_pooled);
   layer.pool_floats = layer.shares || layer.dequantises ? spare / kRowHeader * kRowHeader : 0;
+  if (!layer.dequantises || layer.left < kMaxLength) return;
+  const int64_t wanted = int64_t(ceil_div(keys, layer.prefill().keys)) * layer.kv_heads *
+                         layer.prefill().dequantised_bytes;
+  if (wanted > 4 * layer.pool_floats)
+    layer.pool_floats += least<int64_t>(wanted, kMostDequantisedBytes) / 4;
 }
 
 }  // namespace quire

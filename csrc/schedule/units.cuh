@@ -30,25 +30,54 @@ QUIRE_ANYWHERE int units_per_token_tile(const Layer& layer, const Tiling& tiling
   return layer.kv_heads * tiling.head_tiles * tiling.parts;
 }
 
+// A skimmed prompt has a token tile for each choice, and they start at multiples of their size. A
+// kernel that never skims says so, here and below, and is spared the test.
+template <bool kMaySkim>
+QUIRE_ANYWHERE bool tiled_by_choice(const Tiling& tiling, const Job& job) {
+  return kMaySkim && job.skimmed && tiling.skim.tokens > 0;
+}
+
+// The tokens that the first such tile lacks.
+QUIRE_ANYWHERE int lead_tokens(const Tiling& tiling, const Job& job) {
+  return job.rows.first.position & (tiling.skim.tokens - 1);
+}
+
+template <bool kMaySkim = true>
 QUIRE_ANYWHERE int token_tiles(const Tiling& tiling, const Job& job) {
-  return ceil_div(job.rows.tokens, tiling.tokens);
+  if (!tiled_by_choice<kMaySkim>(tiling, job)) return ceil_div(job.rows.tokens, tiling.tokens);
+  return ceil_div(lead_tokens(tiling, job) + job.rows.tokens, tiling.skim.tokens);
 }
 
+// Counted from the job's first. The last tile's may run past the job's end.
+template <bool kMaySkim>
+QUIRE_ANYWHERE Range tile_tokens(const Tiling& tiling, const Job& job, int token_tile) {
+  if (!tiled_by_choice<kMaySkim>(tiling, job))
+    return {token_tile * tiling.tokens, (token_tile + 1) * tiling.tokens};
+  const int first = token_tile * tiling.skim.tokens - lead_tokens(tiling, job);
+  return {most(0, first), first + tiling.skim.tokens};
+}
+
+template <bool kMaySkim = true>
 QUIRE_ANYWHERE int64_t unit_count(const Layer& layer, const Tiling& tiling, const Job& job) {
-  return int64_t(token_tiles(tiling, job)) * units_per_token_tile(layer, tiling);
+  return int64_t(token_tiles<kMaySkim>(tiling, job)) * units_per_token_tile(layer, tiling);
 }
 
-// The key tiles that a token tile sees.
+// The key tiles that a token tile sees. For a skimmed job, they are those that its choice is
+// expected to fill: each layer makes its own, after the plan.
+template <bool kMaySkim = true>
 QUIRE_ANYWHERE Range key_tiles(const Layer& layer, const Tiling& tiling, const Job& job,
                                int token_tile) {
-  const Range positions = job.rows.positions(token_tile * tiling.tokens, tiling.tokens);
-  return Visibility{job.keys.live, layer.left, layer.right}.tiles(positions, tiling.keys);
+  const Range tokens = tile_tokens<kMaySkim>(tiling, job, token_tile);
+  const Range positions = job.rows.positions(tokens.begin, tokens.size());
+  const Range tiles =
+      Visibility{job.keys.live, layer.left, layer.right}.tiles(positions, tiling.keys);
+  return kMaySkim && job.skimmed ? Range{0, least(tiles.size(), tiling.skim.tiles)} : tiles;
 }
 
-// Those that any unit of a job sees.
+// Those that hold a key which any unit of a job sees.
 QUIRE_ANYWHERE Range job_tiles(const Layer& layer, const Tiling& tiling, const Job& job) {
-  return {key_tiles(layer, tiling, job, 0).begin,
-          key_tiles(layer, tiling, job, token_tiles(tiling, job) - 1).end};
+  return {key_tiles<false>(layer, tiling, job, 0).begin,
+          key_tiles<false>(layer, tiling, job, token_tiles<false>(tiling, job) - 1).end};
 }
 
 QUIRE_ANYWHERE int blocks_on(const Tiling& tiling, int sms) {

@@ -21,36 +21,9 @@ from vllm_plugin import (
 )
 from vllm_plugin.core.call import VIEW_NAMES, Write
 from vllm_plugin.core.formats import FORMATS
-from vllm_plugin.core.formats.anchored import Anchored
-from vllm_plugin.core.formats.base import Part, cut
 
 SHAPE = dict(num_heads=2, num_kv_heads=2, head_size=64, head_size_v=64, dtype=BF16, block_size=16)
 STARTS, TABLE = torch.tensor([0, 20]).int(), torch.tensor([[0, 1]]).int()
-
-
-class Planes(Anchored):
-    """The anchored cache's numbers in its dtype, with each code in three planes of two bits."""
-
-    name, bits = "planes", (2, 4)
-    extras = (*Anchored.extras, Part("middle", 0, 2, "int8"), Part("low", 0, 2, "int8"))
-    run = (*Anchored.run, "middle", "low")
-
-    def store_codes(self, codes, k, views, where):
-        for shift, plane in zip((4, 2, 0), (k, views.middle, views.low), strict=True):
-            pairs = cut(codes >> shift & 3, 4) << torch.arange(0, 8, 2)
-            plane[where] = pairs.sum(-1).to(torch.int8)
-
-    def load_codes(self, k, views, where):
-        high, middle, low = (
-            (plane[where][..., None] >> torch.arange(0, 8, 2) & 3).flatten(-2)
-            for plane in (k, views.middle, views.low)
-        )
-        return high << 4 | middle << 2 | low
-
-
-@pytest.fixture
-def planes(monkeypatch):
-    monkeypatch.setitem(FORMATS, "planes", Planes())
 
 
 def pages_of(name):
@@ -65,35 +38,35 @@ def write_and_attend(name, pages, x):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_new_format_needs_only_its_class_and_may_share_a_dtype(torch_tier, planes, compiled):
-    x, pages = torch.randn(20, 2, 64).to(BF16), pages_of("planes")
+def test_two_formats_may_share_a_dtype(torch_tier, compiled):
+    x, pages = torch.randn(20, 2, 64).to(BF16), pages_of("skim")
     expected = write_and_attend("anchored", old := pages_of("anchored"), x)
     torch.compiler.reset()
     function = torch.compile(
         write_and_attend, fullgraph=True, backend="aot_eager", disable=not compiled
     )
-    assert_same_bits(function("planes", pages, x), expected)
+    assert_same_bits(function("skim", pages, x), expected)
     assert pages.shape == old.shape and not torch.equal(pages, old)
 
-    k, v, views = cache_views("planes", pages, 64)
-    assert k.shape == views.low.shape == (2, 16, 2, 16)
+    k, v, views = cache_views("skim", pages, 64)
+    assert (k.shape, views.k_fine.shape) == ((2, 16, 2, 28), (2, 16, 2, 24))
     plan = plan_attention(
-        AttentionSpec(**SHAPE, kv_format="planes"), STARTS, 20, seqused_k=STARTS[1:]
+        AttentionSpec(**SHAPE, kv_format="skim"), STARTS, 20, seqused_k=STARTS[1:]
     )
     for given in (views, tuple(views)):
         out, _ = run_attention(plan, x, k, v, block_table=TABLE, block_scales=given)
         assert_same_bits(out, expected)
     k, v, views = cache_views("anchored", old, 64)
-    with pytest.raises(ValueError, match="those of anchored, but the plan's spec has planes"):
+    with pytest.raises(ValueError, match="those of anchored, but the plan's spec has skim"):
         run_attention(plan, x, k, v, block_table=TABLE, block_scales=views)
 
 
-def test_views_keep_their_format_into_and_out_of_a_compiled_function(torch_tier, planes):
+def test_views_keep_their_format_into_and_out_of_a_compiled_function(torch_tier):
     torch.compiler.reset()
-    x, pages = torch.randn(20, 2, 64).to(BF16), pages_of("planes")
-    expected = write_and_attend("planes", pages, x)
+    x, pages = torch.randn(20, 2, 64).to(BF16), pages_of("skim")
+    expected = write_and_attend("skim", pages, x)
     options = {"fullgraph": True, "backend": "aot_eager"}
-    k, v, views = torch.compile(lambda pages: cache_views("planes", pages, 64), **options)(pages)
+    k, v, views = torch.compile(lambda pages: cache_views("skim", pages, 64), **options)(pages)
     step = {"seqused_k": STARTS[1:], "block_table": TABLE, "block_scales": views, "causal": True}
     for attend in (flash_attn_varlen_func, torch.compile(flash_attn_varlen_func, **options)):
         assert_same_bits(attend(x, k, v, 20, STARTS, 20, **step), expected)

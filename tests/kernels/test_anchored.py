@@ -6,7 +6,18 @@ import pytest
 import torch
 
 from tests import oracle
-from tests.cases import ANCHORED, BF16, FP16, Case, Layer, empty_cache, label, read_back
+from tests.cases import (
+    ANCHORED,
+    BF16,
+    FP16,
+    SKIM,
+    Case,
+    Layer,
+    constant,
+    empty_cache,
+    label,
+    read_back,
+)
 from tests.kernels.test_sharing import EVERYONE, FLAT, check, sharing
 from vllm_plugin import (
     IndexFault,
@@ -215,6 +226,61 @@ def test_the_error_is_the_same_at_every_size(tier, dtype, size):
     assert error(stored_values, values) < VALUE_ERROR
     for queries in (1, 40):
         cache.assert_attends(normal(queries, 8, 128, seed=2).div(size).to(dtype), [0, 1, 2], 48)
+
+
+@pytest.mark.parametrize("kv", [ANCHORED, SKIM], ids=label)
+@pytest.mark.parametrize("queries", [1, 8, 40])
+def test_a_query_past_float16_gives_what_it_should(tier, kv, queries):
+    ones = dict(q=constant(70_000), k=constant(1), v=constant(1))
+    Case([(queries, 130)], head_size=64, kv=kv, block_size=64, **ones).check(tier)
+
+
+@pytest.mark.parametrize("queries", [1, 8, 40])
+@pytest.mark.parametrize(("size", "key_size"), [(1e-7, 1e4), (1e6, 1e-3), (1e20, 1)])
+def test_queries_of_any_size_keep_their_precision_beside_each_other(tier, queries, size, key_size):
+    """Every other head is a million times smaller, and attends evenly."""
+
+    def q(*shape):
+        return normal(*shape) * torch.tensor([size, size / 1e6] * 4)[:, None]
+
+    def k(*shape):
+        return normal(*shape, seed=1) * key_size
+
+    scale = 0.1 / (size * key_size)
+    Case([(queries, 130)], kv=ANCHORED, block_size=64, q=q, k=k, scale=scale).check(tier)
+
+
+@pytest.mark.parametrize("garbage", [-1, 0x7C, 0x55])
+def test_a_first_slot_that_was_never_written_harms_no_other(tier, garbage):
+    cache, x = Cache(tier, 1, 2, 64, 64), normal(63, 2, 64)
+    cache.pool.fill_(garbage)
+    cache.scales[2].view(torch.uint8)[..., :64:2] = 0  # With 0x7C, those are infinite.
+    cache.write(x, x, range(1, 64))
+    keys, values = cache.stored(slice(1, 64))
+    assert error(keys, x) < KEY_ERROR
+    for queries in (1, 63):
+        starts, lengths, table = (
+            torch.tensor(x, dtype=torch.int32, device=tier.place)
+            for x in ([0, queries], [64], [[0]])
+        )
+        q = normal(queries, 2, 64, seed=1).to(tier.place, BF16)
+        with tier.serving():
+            out = flash_attn_varlen_func(
+                *(q, cache.k, cache.v, queries, starts, 64),
+                seqused_k=lengths,
+                block_table=table,
+                causal=True,
+                window_size=(0, 0),
+                block_scales=cache.scales,
+            )
+        oracle.assert_rows_close(out.cpu(), values[-queries:])
+
+
+def test_clamped_keys_are_counted(tier):
+    keys, count = normal(3, 2, 128), torch.zeros(1, dtype=torch.int64, device=tier.place)
+    keys[0, 1, :5], keys[1, 0, 70], keys[2] = 1e5, -math.inf, 57_344
+    Cache(tier).write(keys, normal(3, 2, 128), range(3), saturated=count)
+    assert int(count) == 6
 
 
 def test_a_bad_slot_writes_no_anchor(tier):

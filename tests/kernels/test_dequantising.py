@@ -1,4 +1,4 @@
-"""Hopper prefill over a quantised cache, where widely read tiles are dequantised once, in the pool."""
+"""Hopper prefill over a quantised cache, whose widely read tiles are dequantised in the pool."""
 
 import pytest
 

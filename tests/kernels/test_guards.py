@@ -214,7 +214,9 @@ def test_a_bad_slot_writes_nothing(tier, kv, slot):
     assert changed_slots() == {(5,)}
 
 
-@pytest.mark.parametrize("case", [DECODE, PREFILL, DEQUANTISED], ids=["decode", "prefill", "dequantised"])
+@pytest.mark.parametrize(
+    "case", [DECODE, PREFILL, DEQUANTISED], ids=["decode", "prefill", "dequantised"]
+)
 def test_a_page_past_the_limit_is_a_fault(tier, case):
     layer = Layer(case, tier.place)
     highest = int(layer.tensors["block_table"][layer.tensors["block_table"] < PAGES].max())

@@ -6,7 +6,19 @@ import pytest
 from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.cases import ANCHORED, BF16, DS_MLA, E4M3, FP16, FP32, NVFP4, QUANTISED, Case, Layer
+from tests.cases import (
+    ANCHORED,
+    BF16,
+    DS_MLA,
+    E4M3,
+    FP16,
+    FP32,
+    NVFP4,
+    QUANTISED,
+    SKIM,
+    Case,
+    Layer,
+)
 from tests.kernels.test_latent import Sparse, latent
 
 
@@ -18,8 +30,8 @@ def draw_case(draw, tier):
         edges = st.builds(lambda n, d: 16 * n + d, st.integers(1, limit // 16), st.integers(-1, 1))
         return st.integers(0, limit) | edges
 
-    kv = one_of(None, None, *QUANTISED)
-    step = {None: 8, NVFP4: 64, ANCHORED: 64}.get(kv, 16)
+    kv = one_of(None, None, *QUANTISED, SKIM)
+    step = {None: 8, NVFP4: 64, ANCHORED: 64, SKIM: 64}.get(kv, 16)
     sizes = st.sampled_from([128, 64, 256]) | st.integers(1, 512 // step).map(lambda n: n * step)
     kv_heads, head_size = draw(st.integers(1, tier.size(8, 3))), draw(sizes)
     side = st.just(-1) | near_a_tile_edge(200)
@@ -30,12 +42,14 @@ def draw_case(draw, tier):
         head_size_v=draw(st.none() | st.none() | sizes),
         dtype=one_of(BF16, BF16, FP16, *(() if tier.kernels else (FP32,))),
         kv=kv,
-        block_size=one_of(16, 64, 32, 48, 128, 528, *(() if kv == ANCHORED else (None,))),
+        block_size=one_of(16, 64, 32, 48, 128, 528, *(() if kv in (ANCHORED, SKIM) else (None,))),
         causal=one_of(True, True, False),
         window=(draw(side), draw(side)),
         sinks=draw(st.booleans()),
         lse=draw(st.booleans()),
     )
+    if kv == SKIM and one_of(True, True, False):
+        layer = layer.but(causal=True, window=(-1, -1), skim=one_of(1.0, 8.0, 100.0))
     most_queries = one_of(1, 4, 16, tier.size(600, 140))
     # Before the other draws, so that a layer which the build does not cover costs little.
     assume(not tier.kernels or not tier.device.select(layer.spec, most_queries).gap)

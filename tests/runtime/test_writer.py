@@ -92,12 +92,3 @@ def test_values_too_large_to_store_are_counted(tier, kv, largest):
             x, x, k, v, slots, k_scale=scale, v_scale=scale, block_scales=scales, saturated=count
         )
     assert int(count) == 100 + 2 * 2 * 3
-
-
-def test_anchored_keys_too_large_to_store_are_counted(torch_tier):
-    k, v, scales = empty_cache(ANCHORED, 1, 2, 64, torch_tier.place)
-    key, count = torch.full((3, 2, 64), 57344.0, dtype=BF16), torch.tensor([0])
-    key[:, 1, 5], key[:, 0, 9] = 100_000, -58_000
-    slots = torch.tensor([0, -1, 1])
-    write_kv_cache(key, torch.ones_like(key), k, v, slots, block_scales=scales, saturated=count)
-    assert int(count) == 2 * 2

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..catalog.selection import LONG_QUERY
 from ..core import checks, scalars, views
 from ..core.call import Batch, Call
+from ..core.skimming import Choice
 from ..core.spec import FP8_DTYPES, MAX_LENGTH, MAX_REQUESTS, AttentionSpec
 from ..runtime import fallback, schedule, validation
 from ..runtime.device import Device, device_at
@@ -61,6 +62,7 @@ def plan_attention(
     workspace: Tensor | None = None,
     page_limit: Tensor | None = None,
     key_counts: Tensor | None = None,
+    skim_counts: Tensor | None = None,
 ) -> Plan:
     """Plan a step on the device, without waiting for it.
 
@@ -70,7 +72,8 @@ def plan_attention(
     `sm_margin`, and no more requests.
 
     Each planning on the kernels adds to `key_counts`, two int64: the keys that the requests see,
-    and those that are read for them.
+    and those that are read for them. Each layer that skims adds to `skim_counts`, four int64: the
+    keys that skimmed prompts see and read, then the same of decodes, for each token and KV head.
     """
     batch = Batch(
         cu_seqlens_q=cu_seqlens_q,
@@ -80,6 +83,7 @@ def plan_attention(
         block_table=block_table,
         page_limit=page_limit,
         key_counts=key_counts,
+        skim_counts=skim_counts,
     )
     num_splits = scalars.count("num_splits", num_splits)
     plan = prepare(spec, batch, sm_margin)
@@ -143,11 +147,16 @@ def run_attention(
     v_descale: Tensor | None = None,
     block_scales: tuple[Tensor, ...] | None = None,
     validate: bool | None = None,
+    seed: int = 0,
+    choices: list[Choice] | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend for one layer. Returns the output, and the LSE if the plan's spec asks for it.
 
     `key_ranges` is int32 (tokens, 2, 2): two ranges [begin, end) for each query, outside which it
     sees no key. With `output_scale`, the output is E4M3 and holds the result over that scale.
+
+    Over a skim cache, each layer should have a `seed` of its own. A list given as `choices` gains
+    what was skimmed, which waits for the device.
     """
     spec, batch, device = plan.spec, plan.batch, plan.device
     format = spec.format
@@ -188,6 +197,7 @@ def run_attention(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        seed=scalars.count("seed", seed),
     )
     layout = [batch.size, quantised_q, *call.layout()]
     params, guard = plan.launcher.recall(layout)
@@ -212,7 +222,7 @@ def run_attention(
         )
     if plan.launcher.gap:
         device.allow_fallback(plan.launcher.gap)
-        fallback.attend(spec, batch, call, validation.read_requests(spec, batch, call))
+        fallback.attend(spec, batch, call, validation.read_requests(spec, batch, call), choices)
     elif tokens and batch.size and k.shape[0] and (block_table is None or block_table.shape[1]):
         assert plan.step is not None and plan.sums is not None
         if params is None:
@@ -220,7 +230,9 @@ def run_attention(
             params = plan.launcher.describe(call, batch.size, layout, guard)
         if plan.history and not plan.step.shares and device.capturing():
             plan.history.unshared_requests = max(plan.history.unshared_requests, batch.size)
-        plan.launcher.run(params, call, plan.step, plan.sums)
+        plan.launcher.run(params, call, batch, plan.step, plan.sums)
+        if choices is not None:
+            choices.extend(schedule.read_choices(plan.launcher, plan.step, plan.sums))
         if validating:  # Only the kernels can tell that the plan is stale.
             device.synchronize()
             device.raise_fault()

@@ -99,7 +99,7 @@ def get_scheduler_metadata(
         cu_seqlens_k=None if paged else _offsets(cache_seqlens),
         block_table=block_table,
     )
-    return varlen.schedule_step(spec, batch, num_splits, sm_margin)
+    return varlen.schedule_step(spec, batch, max_seqlen_k, num_splits, sm_margin)
 
 
 def _offsets(lengths: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Attention that plans for itself, or follows a schedule that fits. Eager code only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from ..core import checks, scalars
 from ..core.call import Batch
 from ..core.spec import MAX_LENGTH, AttentionSpec
 from .attention import Plan, prepare, run_attention
+
+_KEYS_WITH_ROOM = 4096  # In any workspace.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,19 @@ def _same_table(planned: Tensor | None, given: Tensor | None) -> bool:
     return (planned.data_ptr(), planned.stride()) == (given.data_ptr(), given.stride())
 
 
+_replaced = lru_cache(maxsize=256)(replace)
+
+
+def _with_room(spec: AttentionSpec, max_seqlen_q: object, max_seqlen_k: object) -> AttentionSpec:
+    """Rounded up to powers of two, so that few launchers serve all lengths."""
+    lengths = {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
+    queries, keys = (scalars.count(name, x, MAX_LENGTH) for name, x in lengths.items())
+    if not spec.format.quantised or keys <= _KEYS_WITH_ROOM:
+        return spec
+    queries, keys = (1 << (max(1, each) - 1).bit_length() for each in (queries, keys))
+    return _replaced(spec, max_seqlen_q=queries, max_seqlen_k=keys)
+
+
 def _make_schedule(plan: Plan, num_splits: int) -> Tensor:
     launcher = plan.launcher
     words = launcher.schedule_bytes(plan.batch.size) // 4
@@ -45,9 +61,11 @@ def _make_schedule(plan: Plan, num_splits: int) -> Tensor:
     return schedule
 
 
-def schedule_step(spec: AttentionSpec, batch: Batch, num_splits: int, sm_margin: int) -> Tensor:
+def schedule_step(
+    spec: AttentionSpec, batch: Batch, max_seqlen_k: int, num_splits: int, sm_margin: int
+) -> Tensor:
     """What `attend` takes as `scheduler_metadata`."""
-    plan = prepare(spec, batch, sm_margin)
+    plan = prepare(_with_room(spec, batch.max_seqlen_q, max_seqlen_k), batch, sm_margin)
     # Without pages a schedule needs the call's own cu_seqlens_k, so only the margin is kept.
     paged = spec.block_size is not None
     schedule = _make_schedule(plan, num_splits) if paged else batch.cu_seqlens_q.new_empty(0)
@@ -105,7 +123,6 @@ def attend(
     block_scales: tuple[Tensor, ...] | None,
     validate: bool | None,
 ) -> tuple[Tensor, Tensor | None]:
-    scalars.count("max_seqlen_k", max_seqlen_k, MAX_LENGTH)
     spec = checks.spec_of(
         ("k", "v"),
         k,
@@ -122,7 +139,12 @@ def attend(
     )
     batch.block_table = block_table
     return run_attention(
-        _plan(spec, batch, num_splits, scheduler_metadata),
+        _plan(
+            _with_room(spec, batch.max_seqlen_q, max_seqlen_k),
+            batch,
+            num_splits,
+            scheduler_metadata,
+        ),
         q,
         k,
         v,

@@ -120,9 +120,12 @@ def _pick_decode(kernels: Sequence[Kernel], spec: AttentionSpec, queries: int) -
 
 
 def _is_wide(spec: AttentionSpec, max_seqlen_q: int) -> bool:
-    """Past 16 rows, Hopper's prefill tile streams keys faster than decode, and reads them once."""
+    """Past 16 rows, Hopper's prefill tile streams keys faster than decode, and reads them once.
+
+    Only decode skims from the keys' high bits.
+    """
     queries = max_seqlen_q if max_seqlen_q <= MAX_DECODE_QUERIES else 1
-    return spec.group * queries > 16
+    return spec.group * queries > 16 and not spec.skims
 
 
 def needed_latent(spec: AttentionSpec, max_seqlen_q: int = 1) -> list[LatentVariant]:

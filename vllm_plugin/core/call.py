@@ -45,6 +45,7 @@ class Batch:
     block_table: Tensor | None = None  # To look for shared prefixes in.
     page_limit: Tensor | None = None  # One int32: only so many pages of the cache may be touched.
     key_counts: Tensor | None = None  # Two int64, which gain the keys seen and the keys read.
+    skim_counts: Tensor | None = None  # Four: the same of skimmed prompts, then of skimmed decodes.
 
     @property
     def size(self) -> int:
@@ -77,6 +78,7 @@ class Call(_Viewed):
     alibi_sqrt: bool = False
     key_ranges: Tensor | None = None  # (tokens, 2, 2), int32, contiguous
     output_scale: Tensor | None = None  # One float32. With it, `out` is E4M3.
+    seed: int = 0  # Of skimming's samples.
 
     def layout(self) -> list[object]:
         """All that is checked of a call. The layers of a step differ only in their addresses."""

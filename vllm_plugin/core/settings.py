@@ -1,5 +1,6 @@
 """The environment variables that Quire reads."""
 
+import math
 import os
 
 TIERS = ("hopper", "portable", "torch")
@@ -25,3 +26,17 @@ def best_tier() -> str:
     if tier not in TIERS:
         raise ValueError(f"QUIRE_TIER is {text!r}; it must be one of {', '.join(TIERS)}")
     return tier
+
+
+def skim_scale() -> float:
+    """What skimming's thresholds are multiplied by. 0 reads everything."""
+    text = os.environ.get("QUIRE_SKIM", "")
+    try:
+        scale = float(text.strip() or 1)
+    except ValueError:
+        scale = math.nan
+    if not 0 <= scale < math.inf:
+        raise ValueError(
+            f"QUIRE_SKIM is {text!r}; it must be a number such as 0.5, and not negative"
+        )
+    return scale

@@ -1,10 +1,11 @@
 """What stays the same about an attention layer from one step to the next."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from . import scalars, settings
+from . import scalars, settings, skimming
 from .formats import E4M3, E5M2, Format
 from .views import IMPLIED, format_named
 from .views import dtype_of as dtype_of
@@ -65,6 +66,15 @@ class AttentionSpec:
     latent: bool = False  # Values are scored too, against `q_v`.
     sparse: bool = False  # Of a latent layer: the table has a slot for each key, or -1.
     batch_invariant: bool = field(default_factory=lambda: settings.switch("VLLM_BATCH_INVARIANT"))
+    # The longest request and prompt chunk that a workspace makes room for, over a quantised cache.
+    # Longer ones are served too, more slowly.
+    max_seqlen_k: int = 0
+    max_seqlen_q: int = 0
+    # Over a skim cache: what the thresholds are multiplied by, and whether to skim even where that
+    # is slower. No choice spans a multiple of the block size or, if it is given, of `reuse_keys`.
+    skim: float = field(default_factory=settings.skim_scale)
+    force_skim: bool = False
+    reuse_keys: int = 0
 
     def __post_init__(self) -> None:
         sizes = ["num_heads", "num_kv_heads", "head_size", "head_size_v"]
@@ -89,6 +99,10 @@ class AttentionSpec:
             check_block_size(self.block_size)
         elif self.format.needs_pages:
             raise ValueError(f"the cache is {self.format.name} ({self.kv_dtype}), so must be paged")
+        for name in ("max_seqlen_k", "max_seqlen_q", "reuse_keys"):
+            object.__setattr__(self, name, scalars.count(name, getattr(self, name), MAX_LENGTH))
+        if self.format.skims:
+            self._check_skim()
         if self.latent:
             self._check_latent()
         elif self.sparse:
@@ -103,6 +117,16 @@ class AttentionSpec:
         object.__setattr__(self, "kv_dtype", dtype)
         if format is format_of(dtype, self.latent):  # So that equal layers have equal specs.
             object.__setattr__(self, "kv_format", None)
+
+    def _check_skim(self) -> None:
+        object.__setattr__(self, "skim", scalars.real("skim", self.skim))
+        if not 0 <= self.skim < math.inf:
+            raise ValueError(f"skim is {self.skim}; it must be finite, and not negative")
+        if self.skim and self.batch_invariant:
+            raise ValueError(
+                f"a {self.format.name} cache is not batch invariant: unset VLLM_BATCH_INVARIANT, "
+                "set QUIRE_SKIM=0, or choose another cache"
+            )
 
     def _check_latent(self) -> None:
         sizes = self.head_size, self.head_size_v
@@ -132,6 +156,20 @@ class AttentionSpec:
     def dtype_entry(self) -> str:
         """As QUIRE_DTYPES spells it: `bf16`, or `bf16:fp8_e4m3`."""
         return ":".join(dict.fromkeys((format_of(self.dtype).name, self.format.name)))
+
+    @property
+    def skims(self) -> bool:
+        """Other layers read a skim cache whole."""
+        small = max(self.head_size, self.head_size_v) <= skimming.MAX_HEAD_SIZE
+        return self.format.skims and self.skim > 0 and small and self.reach == (MAX_LENGTH, 0)
+
+    @property
+    def choice_bounds(self) -> int:
+        """No choice spans a multiple of this many keys."""
+        return math.gcd(self.block_size or 1, self.reuse_keys)
+
+    def threshold(self, phase: str) -> float:
+        return self.skims * self.skim * skimming.THRESHOLDS[phase]
 
     @property
     def depth(self) -> int:

@@ -17,7 +17,8 @@ from ..core.spec import MAX_LENGTH, AttentionSpec
 from . import params as fill
 from .device import Device
 
-# The pool takes what the other sums leave of this, so a workspace is under 64 MiB.
+# The pool takes what the other sums leave of this. Unless its spec asks for room, or skims, a
+# workspace is then under 64 MiB.
 SUMS_LIMIT = 62 << 20
 
 
@@ -41,6 +42,7 @@ class Launcher:
         self.selection = selection = device.select(spec, max_seqlen_q)
         self.gap = selection.gap
         self.signature = self.header_bytes = self.sums_bytes = 0
+        self._skims = spec.skims
         self._described: tuple[object, Any, OutputGuard | None] = None, None, None
         if self.gap:
             return
@@ -55,6 +57,7 @@ class Launcher:
         layer.fp16 = spec.dtype == torch.float16
         layer.tma = device.hopper
         layer.invariant = spec.batch_invariant
+        layer.always_skims, layer.reuse_keys = spec.force_skim, spec.choice_bounds
 
         # The layer is the same whether or not a step shares, so that a captured launch of the
         # kernel for groups can follow a plan that has none.
@@ -65,18 +68,25 @@ class Launcher:
         self._launched_to_share = self._launched | 1 << phases["prefill"]
         # Under batch invariance no tiling may depend on the step.
         long_queries = max_seqlen_q > MAX_DECODE_QUERIES or spec.batch_invariant
-        for kernel in filter(None, kernels.values()):
-            layer.add_phase(kernel.index, device.index, device.sm_count, long_queries)
+        thresholds = {name: spec.threshold(name) for name in phases}
+        thresholds["prefill"] *= long_queries
+        for name, kernel in kernels.items():
+            if kernel:
+                where = device.index, device.sm_count
+                layer.add_phase(kernel.index, *where, long_queries, thresholds[name])
         layer.shares = can_share(spec) and kernels["prefill"] is not None
-        layer.dequantises = layer.prefill.dequantised_bytes > 0 and max_seqlen_q > MAX_DECODE_QUERIES
-        layer.lay_out(SUMS_LIMIT)
+        layer.dequantises = (
+            layer.prefill.dequantised_bytes > 0 and max_seqlen_q > MAX_DECODE_QUERIES
+        )
+        layer.lay_out(SUMS_LIMIT, spec.max_seqlen_q, spec.max_seqlen_k)
         self.header_bytes = module.HEADER_BYTES
-        self.sums_bytes = 4 * (layer.first_pooled + layer.pool_floats)
+        self.sums_bytes = 4 * (layer.first_pooled + layer.pool_floats + layer.skim_floats)
 
         # Equal signatures mean equal tiles, so one layer can follow another's schedule.
         shape = spec.num_heads, spec.num_kv_heads, spec.head_size_v, spec.column_keys, spec.reach
         uses = layer.invariant, layer.shares, layer.dequantises, long_queries, self.sums_bytes
-        identity = repr((shape, uses, self._kernels, device.sm_count)).encode()
+        skims = (thresholds, spec.force_skim, spec.choice_bounds) if layer.skims else None
+        identity = repr((shape, uses, skims, self._kernels, device.sm_count)).encode()
         layer.signature = self.signature = zlib.crc32(identity) >> 1 | 1
 
     def schedule_bytes(self, requests: int) -> int:
@@ -132,8 +142,10 @@ class Launcher:
         known, params, guard = self._described
         return (params, guard) if known == layout else (None, None)
 
-    def run(self, params: Any, call: Call, step: Step, sums: Tensor) -> None:
+    def run(self, params: Any, call: Call, batch: Batch, step: Step, sums: Tensor) -> None:
         device = self.device
+        if self._skims:
+            params.seed, params.skim_counts = call.seed, fill.address(batch.skim_counts)
         addresses = fill.addresses(self._tensors(call))
         where = device.index, device.stream()
         device.module.attend(params, addresses, step.params, sums.data_ptr(), self._kernels, *where)

@@ -1,5 +1,6 @@
-"""A plan's schedule, read back from the device and put into words. This waits for the device."""
+"""A plan's schedule, and a layer's choices, read back from the device. This waits for it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from itertools import groupby
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..core.skimming import CERTAIN, STRIP_KEYS, Choice
 from .launch import Launcher, Step
 
 
@@ -38,6 +41,32 @@ def read_schedule(launcher: Launcher, step: Step) -> Schedule:
     return Schedule(**launcher.device.module.read_schedule(launcher.layer, *places))
 
 
+def read_choices(launcher: Launcher, step: Step, sums: Tensor) -> Iterator[Choice]:
+    """Those of the last layer that ran."""
+    module, schedule = launcher.device.module, read_schedule(launcher, step)
+    words, floats = sums.view(torch.int32), sums.view(torch.float32)
+    for phase, jobs in (("decode", schedule.decodes), ("prefill", schedule.prefills)):
+        size = STRIP_KEYS[phase]
+        for job in (job for job in jobs if job.skimmed):
+            first, own = job.rows.first, job.keys.live.begin // size
+            units = module.skimmed_units(launcher.layer, module.Phase.__members__[phase], job)
+            for tokens, heads, count_at, list_at, rows in units:
+                entries = words[list_at : list_at + int(words[count_at])].long() % (1 << 32)
+                seen = -(-(first.position + tokens.end) // size)
+                estimates = floats.new_full((len(rows), seen), -math.inf)
+                estimates[:, own:] = torch.stack([floats[at + own : at + seen] for *_, at in rows])
+                yield Choice(
+                    request=first.request,
+                    tokens=range(tokens.begin, tokens.end),
+                    heads=range(heads.begin, heads.end),
+                    strip_keys=size,
+                    strips=entries // CERTAIN,
+                    chances=(entries % CERTAIN + 1) / CERTAIN,
+                    rows=[(token, head) for token, head, _ in rows],
+                    estimates=estimates * math.log(2),
+                )
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
@@ -54,7 +83,8 @@ def _work(job: Any, pieces: int) -> str:
     live = job.keys.live
     keys = f"keys {live.begin} to {live.end}" if live.end > live.begin else "no keys"
     split = f", in up to {pieces} pieces" if pieces > 1 else ""
-    return f"{_count(job.rows.tokens, 'token')} against {keys}{split}"
+    skimmed = ", skimmed" if job.skimmed else ""
+    return f"{_count(job.rows.tokens, 'token')} against {keys}{skimmed}{split}"
 
 
 def _jobs(schedule: Schedule, jobs: list[Any], pieces: Iterable[int]) -> Iterator[str]:

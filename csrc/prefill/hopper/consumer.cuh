@@ -76,6 +76,7 @@ class Consumer {
       ptx::pin(sums), ptx::pin(weights);
       start_sums<typename Config::Weight>(sums, weights, shared_.v[at_.stage]);
       turns_.pass();
+      const auto keys = Config::Source::template tile<kKeys>(*piece, tiles.begin * kKeys);
 
       ptx::await_products<1>();
       ptx::pin(scores);
@@ -83,7 +84,7 @@ class Consumer {
       if (scoring) [[likely]] {
         if (!Config::kHoldsQueries && tiles.size() == 1) shared_.q_ring.release(q_at_);
         shared_.k_ring.leave(at_);
-        softmax.admit(scores, keys_from(tiles.begin * kKeys));
+        softmax.admit(scores, keys);
         softmax.weigh(scores, {0, kEarly});
         ptx::pin(scores);
       }

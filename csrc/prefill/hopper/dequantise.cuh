@@ -4,7 +4,6 @@
 #pragma once
 
 #include "prefill/hopper/policy.cuh"
-#include "ptx/block.cuh"
 
 namespace quire::hopper {
 
@@ -22,12 +21,6 @@ QUIRE_DEVICE typename Config::DequantisedTile& dequantised_tile(const AttentionP
   return tiles[place * params.layer.kv_heads + kv_head];
 }
 
-template <class Dequantise>
-__global__ void __launch_bounds__(Dequantise::kThreads, Dequantise::kBlocksPerSm)
-    dequantise(const __grid_constant__ AttentionParams params) {
-  Dequantise::run(params, ptx::shared_memory<typename Dequantise::Shared>());
-}
-
 template <class Config>
 struct Dequantise {
   static constexpr int kThreads = 128 * Config::kProducers, kBlocksPerSm = 4;
@@ -38,17 +31,13 @@ struct Dequantise {
   };
   static_assert(sizeof(Shared) <= 48 * 1024, "more would have to be reserved");
 
-  static auto entry() { return dequantise<Dequantise>; }
-
   // Each warp has strips of its own, so none waits for another.
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
     const Layer& layer = params.layer;
-    ptx::release_successor();
-    ptx::forget_stale_reads();
-    const Schedule schedule(params);
-    const Header header = *schedule.header;
-    const Job* jobs = schedule.jobs + header.jobs[kDecode];
-    const int count = schedule_fits(params, header) ? header.dequantised_tiles * layer.kv_heads : 0;
+    const EarlyStart start(params);
+    const Header& header = start.header;
+    const Job* jobs = Schedule(params).jobs + header.jobs[kDecode];
+    const int count = start.fits(params) ? header.dequantised_tiles * layer.kv_heads : 0;
     const int warp = warp_id();
 
     for (int index = blockIdx.x; index < count; index += gridDim.x) {
@@ -58,7 +47,7 @@ struct Dequantise {
       Piece piece;
       make_unit<Config::Variant::kMayGroup>(piece, params, layer.prefill(), job,
                                             kv_head * layer.prefill().head_tiles);
-      piece.tiles = {tile, tile + 1};
+      piece.tiles = {tile, tile + 1}, piece.chosen = nullptr;
       ptx::await_predecessor();
 
       const typename Config::KeyCopy::Pages pages(params, piece, tile, warp);
@@ -70,7 +59,7 @@ struct Dequantise {
       shared.k.land(target.k, warp);
       shared.v.land(target.v, warp);
     }
-    if (blockIdx.x == 0) ptx::await_predecessor();
+    start.end();
   }
 };
 

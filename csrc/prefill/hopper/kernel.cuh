@@ -1,6 +1,7 @@
 // Prefill for sm_90a: warpgroups in the roles of producer and consumer. See docs/prefill.md.
 #pragma once
 
+#include "prefill/estimate.cuh"
 #include "prefill/hopper/consumer.cuh"
 #include "prefill/hopper/producer.cuh"
 
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     shared.claim_due.init(1);
     ptx::fence_async_proxy();
   };
-  if (!PrefillQueue<typename Config::Variant>::enter(params.attention, set_up)) return;
+  if (!Config::Queue::enter(params.attention, set_up)) return;
   __syncthreads();
 
   if (warp_id() < 4 * Config::kProducers) {
@@ -45,6 +46,7 @@ struct Prefill : Config<Variant, T, Format, kWidest> {
   static constexpr const char* kTier = "hopper";
   static constexpr bool kConfined = true;
   using Dequantising = Dequantise<Base>;
+  using Estimate = portable::PromptEstimate<Prefill>;
 
   static auto entry() { return prefill<Base>; }
 

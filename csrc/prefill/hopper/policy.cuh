@@ -4,6 +4,7 @@
 #include "cache/tile_copy.cuh"
 #include "prefill/hopper/ring.cuh"
 #include "schedule/cost.cuh"
+#include "schedule/queue.cuh"
 
 namespace quire::hopper {
 
@@ -86,10 +87,12 @@ struct Config {
 
   using Key = KeyType<T, Format>;  // And that of the first.
 
+  using Source = KeySource<kChosenKeys<Variant, Format>>;
+  using Queue = PrefillQueue<Variant, false, Source::kMaySkim>;
   using KeyCopy =
-      TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, 4 * kProducers, Operand::kKeys>;
+      TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, 4 * kProducers, Operand::kKeys, Source>;
   using ValueCopy = TileCopy<Weight, Format, Variant::kPaged, kKeys, round_up(kDepth, 64),
-                             4 * kProducers, Operand::kValues>;
+                             4 * kProducers, Operand::kValues, Source>;
 
   // Queries that are not held in registers keep their tile busy until the end of a piece.
   static constexpr bool kHoldsQueries = kRoles.hold_queries;

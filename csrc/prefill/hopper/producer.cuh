@@ -6,7 +6,6 @@
 #include "prefill/hopper/policy.cuh"
 #include "prefill/hopper/query_loader.cuh"
 #include "ptx/tma.cuh"
-#include "schedule/queue.cuh"
 
 namespace quire::hopper {
 
@@ -59,7 +58,7 @@ class Producer {
       if (claims) {
         shared_.piece_ring.await_empty(at);
         if (lane_id() == 0) {
-          PrefillQueue<typename Config::Variant>::next(piece, params_, last);
+          Config::Queue::next(piece, params_, last);
           shared_.piece_ring.full[at.stage].arrive();
         }
         __syncwarp();
@@ -145,32 +144,43 @@ class Producer {
     ptx::fence_async_proxy();
   }
 
-  // Loads a piece's first tiles from the pool, if they are there, and returns their end.
-  // Each warp brings an equal part of each.
+  // Loads a piece's first tiles from the pool, if they are there, and returns their end. A list may
+  // name any of its job's tiles, and so needs them all. Each warp brings an equal part of a tile.
   QUIRE_DEVICE int load_dequantised(const Piece& piece) {
     if (!params_.layer.dequantises) return piece.tiles.begin;
     const Job& job = Schedule(params_).jobs[piece.place];
-    if (!job.dequantised.holds(piece.tiles.begin, 1)) return piece.tiles.begin;
-    const int end = least(job.dequantised.end, piece.tiles.end);
-    const auto load = [&](const auto& from, auto& tiles, KvRing& ring, Cursor& at) {
-      constexpr int kBytes = sizeof(from) / (4 * Config::kProducers);
-      ring.await_empty(at);
-      if (lane_id() == 0) {
-        ring.full[at.stage].arrive_expecting(kBytes);
-        ptx::load_bytes(reinterpret_cast<char*>(&tiles[at.stage]) + warp_ * kBytes,
-                        reinterpret_cast<const char*>(&from) + warp_ * kBytes, kBytes,
-                        ring.full[at.stage]);
-      }
-      __syncwarp();
-      at.advance();
-    };
+    const Range pooled = job.dequantised;
+    const bool listed = Config::Source::kMaySkim && piece.chosen;
+    if (listed ? pooled.end * kKeys < piece.keys.live.end : !pooled.holds(piece.tiles.begin, 1))
+      return piece.tiles.begin;
+    const int end = listed ? piece.tiles.end : least(pooled.end, piece.tiles.end);
+    const auto* first = &dequantised_tile<Config>(params_, job, piece.kv_head, pooled.begin);
+
+    // A part lies within a strip. One past the list's end is masked, but its values must be
+    // numbers.
+    constexpr int kBytes = sizeof(first->k) / (4 * Config::kProducers);
+    static_assert(sizeof(first->v) == sizeof(first->k));
+    const int row = warp_ * kBytes / 128 % kKeys;
     if (warp_ == 1) queries_.load(piece);
-    const auto* dequantised =
-        &dequantised_tile<Config>(params_, job, piece.kv_head, piece.tiles.begin);
 #pragma unroll 1
-    for (int tile = piece.tiles.begin; tile < end; ++tile, dequantised += params_.layer.kv_heads) {
-      load(dequantised->k, shared_.k, shared_.k_ring, k_at_);
-      load(dequantised->v, shared_.v, shared_.v_ring, v_at_);
+    for (int tile = piece.tiles.begin; tile < end; ++tile) {
+      unsigned key = Config::Source::strip(piece, tile * kKeys + row).first;
+      if (listed && key == kMaxLength) key = row;
+      const auto& source = first[(key / kKeys - pooled.begin) * params_.layer.kv_heads];
+      const auto load = [&](const auto& from, auto& tiles, KvRing& ring, Cursor& at) {
+        ring.await_empty(at);
+        if (lane_id() == 0) {
+          ring.full[at.stage].arrive_expecting(kBytes);
+          ptx::load_bytes(reinterpret_cast<char*>(&tiles[at.stage]) + warp_ * kBytes,
+                          reinterpret_cast<const char*>(&from) + warp_ * kBytes +
+                              (int(key % kKeys) - row) * 128,
+                          kBytes, ring.full[at.stage]);
+        }
+        __syncwarp();
+        at.advance();
+      };
+      load(source.k, shared_.k, shared_.k_ring, k_at_);
+      load(source.v, shared_.v, shared_.v_ring, v_at_);
     }
     return end;
   }
@@ -181,7 +191,8 @@ class Producer {
       visit(shared_.k_copy, shared_.k, shared_.k_ring, k_at_);
       visit(shared_.v_copy, shared_.v, shared_.v_ring, v_at_);
     };
-    const int first = Config::kDequantises ? load_dequantised(piece) : piece.tiles.begin;
+    int first = piece.tiles.begin;
+    if constexpr (Config::kDequantises) first = load_dequantised(piece);
     if (first == piece.tiles.end) return;
 
     typename Config::KeyCopy::Pages pages(params_, piece, first, warp_);

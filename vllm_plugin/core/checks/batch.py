@@ -32,6 +32,8 @@ def check_batch(spec: AttentionSpec, batch: Batch) -> None:
     check_page_limit(batch.page_limit, place)
     if batch.key_counts is not None:
         check_tensor("key_counts", batch.key_counts, (2,), torch.int64, place)
+    if batch.skim_counts is not None:
+        check_tensor("skim_counts", batch.skim_counts, (4,), torch.int64, place)
 
 
 def check_table(table: Tensor, requests: int, place: torch.device) -> None:

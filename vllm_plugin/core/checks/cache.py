@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import settings
-from ..formats import FORMATS
+from ..formats import Format
 from ..spec import AttentionSpec, check_head_size, check_kv_dtype
 from ..views import carried, format_of
 from .tensors import check_aligned, check_rank, check_tensor
@@ -52,6 +52,7 @@ def spec_of(
         lse=lse,
         latent=latent,
         batch_invariant=settings.switch("VLLM_BATCH_INVARIANT"),
+        skim=settings.skim_scale() if format.skims else 0.0,
     )
 
 
@@ -92,9 +93,26 @@ def check_kv(
     for i, (part, view) in enumerate(zip(format.extras, block_scales, strict=True)):
         dtype = getattr(torch, part.dtype)
         check_tensor(f"block_scales[{i}]", view, part.shape(outer, sizes), dtype, place)
+    for name, part, view in zip(
+        _names(names, format), format.parts, (k, v, *block_scales), strict=True
+    ):
+        if part in format.by_strips and view.stride(1) != view.shape[3]:
+            raise ValueError(
+                f"{name} has strides {view.stride()}; in a {format.name} cache a head's keys "
+                "must follow each other, as in cache_views"
+            )
 
 
-def check_view_alignment(block_scales: tuple[Tensor, ...] | None) -> None:
-    if block_scales and (name := carried(block_scales)):
-        for i, part in enumerate(FORMATS[name].extras):
-            check_aligned(f"block_scales[{i}]", block_scales[i], -3, part.alignment)
+def check_kv_alignment(
+    names: tuple[str, str], k: Tensor, v: Tensor, block_scales: tuple[Tensor, ...] | None
+) -> None:
+    format = format_of(k.dtype, name=carried(block_scales))
+    views = (k, v, *(block_scales or ()))
+    for name, part, view in zip(_names(names, format), format.parts.values(), views, strict=False):
+        if part.name in format.by_strips:
+            view = view.transpose(1, 2).flatten(2)[:, None]
+        check_aligned(name, view, -3, part.alignment)
+
+
+def _names(names: tuple[str, str], format: Format) -> list[str]:
+    return [*names, *(f"block_scales[{i}]" for i in range(len(format.extras)))]

@@ -8,7 +8,7 @@ from .. import overlap
 from ..call import Batch, Call
 from ..spec import MAX_LENGTH, AttentionSpec
 from .batch import check_table
-from .cache import check_kv, check_kv_rank, check_view_alignment
+from .cache import check_kv, check_kv_alignment, check_kv_rank
 from .tensors import check_aligned, check_factor, check_shape, check_tensor, check_writable
 
 
@@ -94,6 +94,4 @@ def check_call_alignment(call: Call) -> None:
     check_aligned("out", call.out, 0, 8 * call.out.itemsize)
     if call.key_ranges is not None:
         check_aligned("key_ranges", call.key_ranges.flatten(1), 0)
-    check_aligned("k", call.k, -3)
-    check_aligned("v", call.v, -3)
-    check_view_alignment(call.block_scales)
+    check_kv_alignment(("k", "v"), call.k, call.v, call.block_scales)

@@ -5,7 +5,7 @@ import torch
 from ..call import Write
 from ..spec import MAX_LENGTH, QUERY_DTYPES, AttentionSpec
 from .batch import check_page_limit
-from .cache import check_kv, check_kv_rank, check_view_alignment, spec_of
+from .cache import check_kv, check_kv_alignment, check_kv_rank, spec_of
 from .tensors import (
     check_aligned,
     check_factor,
@@ -54,6 +54,5 @@ def check_write(write: Write) -> AttentionSpec:
 def check_write_alignment(write: Write) -> None:
     check_aligned("key", write.key, 0)
     check_aligned("value", write.value, 0)
-    check_aligned("key_cache", write.key_cache, 1)
-    check_aligned("value_cache", write.value_cache, 1)
-    check_view_alignment(write.block_scales)
+    caches = write.key_cache, write.value_cache
+    check_kv_alignment(("key_cache", "value_cache"), *caches, write.block_scales)

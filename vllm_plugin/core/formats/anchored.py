@@ -91,7 +91,8 @@ def dequantise(codes: Tensor, factors: Tensor, anchors: Tensor) -> Tensor:
 
 class Anchored(Format):
     name, cxx_type, torch_dtype = "anchored", "Anchored", "int8"
-    bits, head_step, largest = (6, 4), BLOCK, (MAX_KEY, _VALUES.largest)
+    bits: tuple[float, float] = (6, 4)
+    head_step, largest = BLOCK, (MAX_KEY, _VALUES.largest)
     extras: tuple[Part, ...] = (
         Part("k_scales", 0, 32 / BLOCK, alignment=4),  # The factors: a step and a share.
         _VALUES.part("v_scales", 1),
@@ -116,20 +117,24 @@ class Anchored(Format):
             start += rows * size
         return views
 
-    def store_codes(self, codes: Tensor, k: Tensor, views: Any, where: Where) -> None:
+    def store_keys(
+        self, codes: Tensor, factors: Tensor, k: Tensor, views: Any, where: Where
+    ) -> None:
         """Of a block's 64, the last 16 are dealt to the top two bits of the others' bytes."""
         import torch
 
         *whole, split = cut(codes, 4, 16).unbind(-2)
         data = torch.cat([part | split >> 2 * i << 6 for i, part in enumerate(whole)], -1)
-        k[where] = data.flatten(-2).view(k.dtype)
+        k[where], views.k_scales[where] = data.flatten(-2).view(k.dtype), factors
 
-    def load_codes(self, k: Tensor, views: Any, where: Where) -> Tensor:
+    def load_keys(self, k: Tensor, views: Any, where: Where) -> tuple[Tensor, Tensor]:
+        """Their codes and factors."""
         import torch
 
         parts = cut(k[where].view(torch.uint8), 3, 16)
         low, middle, high = (parts >> 6).unbind(-2)
-        return torch.cat(((parts & 63).flatten(-2), low | middle << 2 | high << 4), -1).flatten(-2)
+        codes = torch.cat(((parts & 63).flatten(-2), low | middle << 2 | high << 4), -1)
+        return codes.flatten(-2), views.k_scales[where]
 
     def store(self, side: int, x: Tensor, data: Tensor, views: Any, where: Where) -> None:
         if side == 1:
@@ -138,14 +143,14 @@ class Anchored(Format):
         assert len(where) == 2
         pages, first = where[0], where[1] == 0
         views.anchors[pages[first], 0] = encode_anchors(x[first])
-        codes, views.k_scales[where] = quantise(x, views.anchors[pages, 0])
-        self.store_codes(codes, data, views, where)
+        # If a page's first slot was never written, its anchor may hold what is no number.
+        anchors = views.anchors[pages, 0] = views.anchors[pages, 0].nan_to_num(0.0, 0.0, 0.0)
+        self.store_keys(*quantise(x, anchors), data, views, where)
 
     def load(self, side: int, data: Tensor, views: Any, where: Where) -> Tensor:
         if side == 1:
             return _VALUES.decode(data[where], views.v_scales[where])
-        codes = self.load_codes(data, views, where)
-        return dequantise(codes, views.k_scales[where], views.anchors[where[0], 0])
+        return dequantise(*self.load_keys(data, views, where), views.anchors[where[0], 0])
 
     def exact(self, side: int, x: Tensor, block_size: int, generator: torch.Generator) -> Tensor:
         """Once rotated, each key is its page's anchor plus whole steps at right angles to it."""

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     Where = tuple[Tensor, Tensor] | tuple[slice]  # Pages and offsets, or keys that have no pages.
 
+STRIP = 16  # The keys that a kernel copies together. A page has a whole number of strips.
+
 
 @dataclass(frozen=True)
 class Part:
@@ -45,6 +47,8 @@ class Format:
     itemsize = 1
     bits: tuple[float, float]  # That `k` and `v` have for each number of a head.
     extras: tuple[Part, ...] = ()  # The other views, in the order of `block_scales`.
+    by_strips: tuple[str, ...] = ()  # The views in which a strip's keys have one run of bytes.
+    skims = False  # Whether long contexts are skimmed. Then it has `coarse_keys`.
     head_step: int  # Rows are copied 16 bytes at a time, and block scales 4 at a time.
     quantised = True  # Otherwise it is also the queries' dtype, and takes no descale.
     largest: tuple[float, float]  # Of a key and of a value, if quantised. Larger ones saturate.
@@ -104,6 +108,10 @@ class Format:
     def load(self, side: int, data: Tensor, views: Any, where: Where) -> Tensor:
         """What `store` left there, as float32. Nothing else is read."""
         return data[where].float()
+
+    def coarse_keys(self, k: Tensor, views: Any, where: Where) -> Tensor:
+        """The keys as far as their high bits tell, as float32."""
+        raise NotImplementedError
 
     def exact(self, side: int, x: Tensor, block_size: int, generator: torch.Generator) -> Tensor:
         """For a self-test: a request's keys or values that are stored without loss, shaped as `x`.

@@ -1,0 +1,161 @@
+// Estimates each strip's weight in some of a skimmed prompt's rows, on every architecture. It is
+// prefill's loop without values. See docs/skimming.md.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "cache/tile_copy.cuh"
+#include "prefill/products.cuh"
+#include "schedule/queue.cuh"
+
+namespace quire::portable {
+
+// `Reader` is the prefill kernel that will follow the choice.
+template <class Reader>
+struct PromptEstimate {
+  using Variant = typename Reader::Variant;
+  using T = typename Reader::T;
+  using Format = typename Reader::Format;
+  static constexpr int kDepth = Variant::kHeadSize, kKeys = skimmed_strip_keys(kPrefill);
+
+  // Q stays in registers. While one block dequantises or weighs, another multiplies.
+  static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1, kWarps = kKeys / kStripKeys;
+  static constexpr int kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
+  static constexpr int kBlocksPerSm = kDepth == 64 ? 3 : 2;
+
+  using Fragment = QueriesDown<kWarpTiles>;
+  using Mma = PrefillMma<kWarpTiles, kDepth>;
+  using KeyCopy = TileCopy<T, Format, true, kKeys, kDepth, kWarps, Operand::kKeys>;
+
+  struct Shared {
+    union {
+      Tile<kRows, kDepth> q;
+      Tile<kKeys, kDepth> k[2];
+    };
+    KeyCopy k_copy;
+    Piece piece;
+  };
+
+  // Tasks are small and are dealt in turn, since those past the causal edge are empty.
+  static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
+    const EarlyStart start(params);
+    const Job* jobs = Schedule(params).jobs + start.header.jobs[kDecode];
+    const int tasks = start.fits(params) ? start.header.estimates[kPrefill] : 0;
+#pragma unroll 1
+    for (int task = blockIdx.x; task < tasks; task += gridDim.x) {
+      const Job& job =
+          jobs[find_job(jobs, start.header.jobs[kPrefill], &Job::first_estimate, task)];
+      estimate(params, shared, job, task - job.first_estimate);
+    }
+    start.end();
+  }
+
+ private:
+  struct SampledRows {
+    QueryRow rows[Fragment::kRows];
+
+    QUIRE_DEVICE QueryRow at(const Layer&, const Piece&, int r) const { return rows[r]; }
+  };
+
+  static QUIRE_DEVICE void estimate(const AttentionParams& params, Shared& shared, const Job& job,
+                                    unsigned task) {
+    const Tiling& tiling = params.layer.prefill();
+    const SkimLayout layout(params.layer, kPrefill, job);
+    const int first_strip = task % layout.strip_tasks() * task_strips(kPrefill);
+    const int first_row = task / layout.strip_tasks() % layout.row_tasks() * kRows;
+    const int across = task / layout.strip_tasks() / layout.row_tasks();
+    const int last_row = least(first_row + kRows, layout.rows) - 1;
+    const Range tokens = layout.tokens_in(
+        {int(tiling.heads.quotient(first_row)), int(tiling.heads.quotient(last_row)) + 1});
+    const int seen = ceil_div(job.rows.first.position + tokens.end, kKeys);
+    const Range tiles = {first_strip, least(first_strip + task_strips(kPrefill), seen)};
+    if (tiles.size() <= 0) return;
+
+    __syncthreads();
+    const Piece& piece = shared.piece;
+    if (threadIdx.x == 0) {
+      make_unit<false>(shared.piece, params, tiling, job, across);
+      shared.piece.rows = {later_token(params.layer, job.rows.first, tokens.begin), tokens.size(),
+                           kNone};
+      shared.piece.tiles = tiles;
+    }
+    __syncthreads();
+    ptx::await_predecessor();
+
+    const auto query_at = [&](int row) {
+      const int line = tiling.heads.quotient(first_row + row),
+                head = first_row + row - line * tiling.heads;
+      QueryRow query;
+      query.down = layout.token_in(line, head) - tokens.begin, query.head = piece.first_head + head;
+      query.exists = first_row + row <= last_row && head < piece.heads;
+      return query;
+    };
+    const int warp_row = warp_id() * 16 * kWarpTiles;
+    Mma::template fetch_queries<false>(shared.q, params, piece, warp_row, query_at);
+    SampledRows rows;
+    QUIRE_UNROLL
+    for (int r = 0; r < Fragment::kRows; ++r)
+      rows.rows[r] = query_at(warp_row + Fragment::warp_row(r));
+    float* out = params.sums + layout.estimates(across, first_row + warp_row);
+    weigh_strips(params, shared, rows, [&](int r, int strip, float estimate) {
+      if (rows.rows[r].exists) out[Fragment::warp_row(r) * layout.strips + strip] = estimate;
+    });
+  }
+
+  // Q is on its way.
+  template <class Store>
+  static QUIRE_DEVICE void weigh_strips(const AttentionParams& params, Shared& shared,
+                                        const SampledRows& rows, Store store) {
+    const Piece& piece = shared.piece;
+    const Range tiles = piece.tiles;
+    const int warp = warp_id(), warp_row = warp * 16 * kWarpTiles;
+    ptx::commit_copies();
+    shared.k_copy.fetch(params, piece, {params, piece, tiles.begin, warp}, warp);
+    ptx::commit_copies();
+    Softmax<PromptEstimate, Fragment, SampledRows> softmax(params, piece, rows);
+
+    ptx::await_copies<1>();
+    __syncwarp();
+    uint32_t queries[kWarpTiles][kDepth / 16][4];
+    QUIRE_UNROLL
+    for (int t = 0; t < kWarpTiles; ++t) {
+      if constexpr (kRotatesQueries<T, Format>)
+        rotate_rows(shared.q, warp_row + 16 * t, softmax.gains + 2 * t);
+      QUIRE_UNROLL
+      for (int step = 0; step < kDepth / 16; ++step)
+        Mma::template load_square<false>(queries[t][step], shared.q, warp_row + 16 * t, step);
+    }
+    __syncthreads();
+
+    float estimates[Fragment::kRows] =
+        {};  // The four lanes of a row keep four strips', and store them together.
+#pragma unroll 1
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      const typename KeyCopy::Pages next(params, piece, tile + 1, warp);
+      ptx::await_copies<0>();
+      shared.k_copy.land(shared.k[tile % 2], warp);
+      if (tile + 1 < tiles.end) shared.k_copy.fetch(params, piece, next, warp);
+      ptx::commit_copies();
+      __syncthreads();
+
+      float scores[kWarpTiles * kKeys / 2] = {};
+      Mma::template score<Fp16>(scores, shared.k[tile % 2], [&](uint32_t (&q)[4], int t, int step) {
+        QUIRE_UNROLL
+        for (int i = 0; i < 4; ++i) q[i] = queries[t][step][i];
+      });
+      softmax.admit(scores, SpanSource::tile<kKeys>(piece, tile * kKeys));
+      QUIRE_UNROLL
+      for (float& sum : softmax.sum) sum = 0;
+      softmax.weigh(scores);
+      softmax.finish();
+
+      const int own = tile / 4 * 4 + lane_id() % 4;
+      QUIRE_UNROLL
+      for (int r = 0; r < Fragment::kRows; ++r) {
+        if (own == tile) estimates[r] = softmax.maximum[r] + ptx::log2(softmax.sum[r]);
+        if (tile % 4 == 3 || tile + 1 == tiles.end) store(r, own, estimates[r]);
+      }
+    }
+  }
+};
+
+}  // namespace quire::portable

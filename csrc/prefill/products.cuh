@@ -1,0 +1,79 @@
+// Prefill's two products as mma.sync, for a warp with kTiles tiles of 16 query rows.
+#pragma once
+
+#include "attention/fragments.cuh"
+#include "cache/strip.cuh"
+#include "ptx/mma.cuh"
+
+namespace quire::portable {
+
+template <int kTiles, int kDepth>
+struct PrefillMma {
+  using Fragment = QueriesDown<kTiles>;
+
+  // Starts copying the warp's rows of Q. `query_at(row)` says which a row of the tile is.
+  template <bool kMayGroup, class Target, class QueryAt>
+  static QUIRE_DEVICE void fetch_queries(Target& tile, const AttentionParams& params,
+                                         const Piece& piece, int first_row, QueryAt query_at) {
+#pragma unroll 1
+    for (int row = first_row + fresh_lane_id() / 4; row < first_row + 16 * kTiles; row += 8) {
+      const QueryRow query = query_at(row);
+      const int token =
+          query.exists ? token_of<kMayGroup>(params, piece, query.down).row : params.tokens;
+      const char* from = params.q.row(0, token, query.head);
+      for (int chunk = fresh_lane_id() % 4; chunk < kDepth / 8; chunk += 4) {
+        ptx::copy_async<16>(tile.chunk(row, chunk), from + 16 * chunk,
+                            token < params.tokens && 8 * chunk < params.layer.head_size);
+      }
+    }
+  }
+
+  // The 16x16 square of a tile at (row, 16 * step), as four matrices: down, then across.
+  template <bool kTransposed, class Source>
+  static QUIRE_DEVICE void load_square(uint32_t (&m)[4], Source& tile, int row, int step) {
+    ptx::load_matrices<kTransposed>(
+        m, tile.chunk(lane_id() % 16, 2 * step + lane_id() / 16) + 8 * row);
+  }
+
+  // scores += Q times K transposed. `query(operand, tile, step)` gives a square of Q.
+  template <class T, class Keys, class Query>
+  static QUIRE_DEVICE void score(float* scores, Keys& keys, Query query) {
+    QUIRE_UNROLL
+    for (int step = 0; step < kDepth / 16; ++step) {
+      uint32_t q[kTiles][4], k[4];
+      QUIRE_UNROLL
+      for (int t = 0; t < kTiles; ++t) query(q[t], t, step);
+      QUIRE_UNROLL
+      for (int key = 0; key < Keys::kRows; key += 16) {
+        load_square<false>(k, keys, key, step);
+        QUIRE_UNROLL
+        for (int t = 0; t < kTiles; ++t) {
+          ptx::mma<T>(scores + Fragment::entry(t, key), q[t], k[0], k[2]);
+          ptx::mma<T>(scores + Fragment::entry(t, key + 8), q[t], k[1], k[3]);
+        }
+      }
+    }
+  }
+
+  // sums += weights times V.
+  template <class T, int kSums, class Values>
+  static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float* weights, Values& values) {
+    QUIRE_UNROLL
+    for (int key = 0; key < Values::kRows; key += 16) {
+      uint32_t p[kTiles][4], v[4];
+      QUIRE_UNROLL
+      for (int t = 0; t < kTiles; ++t) Fragment::template pack<T>(p[t], weights, t, key);
+      QUIRE_UNROLL
+      for (int column = 0; column < 2 * kSums / kTiles; column += 16) {
+        load_square<true>(v, values, key, column / 16);
+        QUIRE_UNROLL
+        for (int t = 0; t < kTiles; ++t) {
+          ptx::mma<T>(sums + Fragment::entry(t, column), p[t], v[0], v[1]);
+          ptx::mma<T>(sums + Fragment::entry(t, column + 8), p[t], v[2], v[3]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace quire::portable
