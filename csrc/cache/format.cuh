@@ -22,11 +22,6 @@ QUIRE_DEVICE uint32_t times_power_of_two(uint32_t pair, int exponent) {
   return ptx::multiply<T>(pair, uint32_t((T::kBias + exponent) << T::kMantissa) * 0x10001u);
 }
 
-// The bits of `a` under the mask, and of `b` elsewhere, in one instruction.
-QUIRE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
-  return b ^ (a ^ b) & mask;
-}
-
 constexpr uint32_t kFp16Ones = 0x3C003C00;
 
 // A float of 8 bits or fewer. Codes here have no sign, and no infinity or NaN.

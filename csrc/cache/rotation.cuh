@@ -86,7 +86,7 @@ struct QueryGain {
 };
 
 // Rotates 16 rows of a tile of bfloat16 queries in place, to fp16, and leaves the gains of the
-// lane's two. Prefill's products wait for this, so tensor cores mix each 16 channels.
+// lane's two. Prefill's products wait for this, so tensor cores do it.
 template <class Target>
 QUIRE_DEVICE void rotate_rows(Target& tile, int first_row, float* gains) {
   const int lane = fresh_lane_id();
@@ -104,32 +104,29 @@ QUIRE_DEVICE void rotate_rows(Target& tile, int first_row, float* gains) {
   const QueryGain gain[] = {QueryGain::of<Bf16>(magnitudes[0]), QueryGain::of<Bf16>(magnitudes[1])};
   gains[0] = gain[0].value, gains[1] = gain[1].value;
 
-  // The lane's part of the 8x8 Hadamard matrix, over 64.
+  // The lane's part of the 8x8 Hadamard matrix, over 64. The larger one is made of it, with signs.
   const auto entry = [&](int row) { return (__popc(row & lane / 4) % 2 ? -1.f : 1.f) / kKeyBlock; };
   const uint32_t plus = ptx::pack<Bf16>(entry(lane % 4 * 2), entry(lane % 4 * 2 + 1));
 #pragma unroll 1
   for (int slab = 0; slab < Target::kSlabs; ++slab) {
-    float mixed[4][8] = {};
+    uint32_t squares[4][4];
     QUIRE_UNROLL
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      load(square, 4 * slab + quarter);
-      ptx::mma<Bf16>(mixed[quarter], square, plus, plus);
-      ptx::mma<Bf16>(mixed[quarter] + 4, square, plus, plus ^ 0x80008000);
-    }
+    for (int quarter = 0; quarter < 4; ++quarter) load(squares[quarter], 4 * slab + quarter);
     __syncwarp();
-    QUIRE_UNROLL
-    for (int i = 0; i < 8; i += 2) {
-      const int r = i / 2 % 2;
+#pragma unroll 4
+    for (int chunk = 0; chunk < 8; ++chunk) {
+      const auto eighth = [&](int from) {
+        return __popc(from & chunk) % 2 ? plus ^ 0x80008000 : plus;
+      };
+      float mixed[4] = {};
       QUIRE_UNROLL
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        const auto channel = [&](int at) {
-          const auto half = [&](int from) {
-            return mixed[from][at] + (quarter & 1 ? -1 : 1) * mixed[from + 1][at];
-          };
-          return (half(0) + (quarter & 2 ? -1 : 1) * half(2)) * gain[r].inverse;
-        };
-        uint4* chunk = tile.chunk(first_row + 8 * r + lane / 4, 8 * slab + 2 * quarter + i / 4);
-        reinterpret_cast<uint32_t*>(chunk)[lane % 4] = ptx::pack<Fp16>(channel(i), channel(i + 1));
+      for (int quarter = 0; quarter < 4; ++quarter)
+        ptx::mma<Bf16>(mixed, squares[quarter], eighth(2 * quarter), eighth(2 * quarter + 1));
+      QUIRE_UNROLL
+      for (int r = 0; r < 2; ++r) {
+        reinterpret_cast<uint32_t*>(
+            tile.chunk(first_row + 8 * r + lane / 4, 8 * slab + chunk))[lane % 4] =
+            ptx::pack<Fp16>(mixed[2 * r] * gain[r].inverse, mixed[2 * r + 1] * gain[r].inverse);
       }
     }
   }

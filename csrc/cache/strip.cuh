@@ -28,6 +28,8 @@ struct alignas(1024) Tile {
 // would not stop a stale NaN.
 template <bool kWhole>
 struct StripSource {
+  static constexpr bool kIsWhole = kWhole;
+
   const char *data, *extras, *anchor;  // The extras are block scales, in most formats.
   unsigned stride, extras_stride;
   Range rows;

@@ -99,7 +99,9 @@ struct DecodeEstimate {
           Page& page = stages_[stage_][i];
           const StripSources<Format> sources(params_, piece_, pages_[i],
                                              tile_ * kKeys + i * kPageKeys, length_);
-          sources.template read<kPageKeys, kColumns>([&](const auto& k, const auto&) {
+          sources.template read<kPageKeys, kColumns>([&](auto k, const auto&) {
+            if (k.kIsWhole)
+              k.stride = sizeof(page.strips) / kPageKeys;  // One address then serves the page.
             QUIRE_UNROLL
             for (int s = 0; s < kPageKeys / kStripKeys; ++s)
               page.strips[s].fetch(k.from(s * kStripKeys), lane_id());

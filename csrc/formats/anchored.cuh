@@ -43,10 +43,10 @@ struct Anchored : Fp4<Minifloat<5, 3, 0xE2>> {
     template <uint32_t kHighByte>
     QUIRE_DEVICE uint2 of(int quarter) const {
       const uint32_t bytes =
-          quarter < 3
-              ? words[quarter]
-              : select_bits(0x0F0F0F0F, select_bits(0x03030303, words[0] >> 6, words[1] >> 4),
-                            words[2] >> 2);
+          quarter < 3 ? words[quarter]
+                      : ptx::select_bits(0x0F0F0F0F,
+                                         ptx::select_bits(0x03030303, words[0] >> 6, words[1] >> 4),
+                                         words[2] >> 2);
       return {ptx::permute(bytes & 0x3F3F3F3F, kHighByte, 0x4140),
               ptx::permute(bytes & 0x3F3F3F3F, kHighByte, 0x4342)};
     }

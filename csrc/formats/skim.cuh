@@ -33,8 +33,9 @@ struct Skim : Anchored {
     template <uint32_t kHighByte>
     QUIRE_DEVICE uint2 of(int quarter) const {
       const auto pair = [&](int p) {
-        const uint32_t three = select_bits(turn(0x33333333, 2 * p), top, turn(by_pairs(third), -1));
-        return turn(three, 4 - 2 * p) & 0x00380038 | kHighByte * 0x01000100;
+        const uint32_t three = ptx::select_bits(p % 2 ? 0xCCCCCCCC : 0x33333333, top,
+                                                ptx::rotate_left(by_pairs(third), -1));
+        return ptx::rotate_left(three, 4 - 2 * p) & 0x00380038 | kHighByte * 0x01000100;
       };
       return {pair(2 * quarter), pair(2 * quarter + 1)};
     }
@@ -50,11 +51,12 @@ struct Skim : Anchored {
     template <uint32_t kHighByte>
     QUIRE_DEVICE uint2 of(int quarter) const {
       const uint32_t middle =
-          select_bits(0xAAAAAAAA, ptx::permute(third << 1, third, 0x5410), by_pairs(fourth));
+          ptx::select_bits(0xAAAAAAAA, ptx::permute(third << 1, third, 0x5410), by_pairs(fourth));
       const auto pair = [&](int p) {
-        const uint32_t four = select_bits(turn(0x0C0C0C0C, 2 * p), turn(middle, 2), low);
-        const uint32_t six = select_bits(turn(0x30303030, 2 * p), turn(top, 4), four);
-        return turn(six, -2 * p) & 0x003F003F | kHighByte * 0x01000100;
+        const auto fields = [&](int later) { return 0x03030303u << 2 * ((p + later) % 4); };
+        const uint32_t four = ptx::select_bits(fields(1), ptx::rotate_left(middle, 2), low);
+        const uint32_t six = ptx::select_bits(fields(2), ptx::rotate_left(top, 4), four);
+        return ptx::rotate_left(six, -2 * p) & 0x003F003F | kHighByte * 0x01000100;
       };
       return {pair(2 * quarter), pair(2 * quarter + 1)};
     }
@@ -121,10 +123,6 @@ struct Skim : Anchored {
   }
 
  private:
-  static QUIRE_DEVICE constexpr uint32_t turn(uint32_t word, int left) {
-    return word << (left & 31) | word >> (-left & 31);
-  }
-
   // A narrow plane's bits, at the bottom of their fields in a wide one.
   static QUIRE_DEVICE uint32_t by_pairs(uint32_t plane) {
     return ptx::permute(plane, plane >> 1, 0x5410);

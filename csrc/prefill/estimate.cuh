@@ -20,7 +20,7 @@ struct PromptEstimate {
   // Q stays in registers. While one block dequantises or weighs, another multiplies.
   static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1, kWarps = kKeys / kStripKeys;
   static constexpr int kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
-  static constexpr int kBlocksPerSm = kDepth == 64 ? 3 : 2;
+  static constexpr int kBlocksPerSm = 2;
 
   using Fragment = QueriesDown<kWarpTiles>;
   using Mma = PrefillMma<kWarpTiles, kDepth>;

@@ -35,6 +35,19 @@ QUIRE_DEVICE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   return word;
 }
 
+// The bits of `a` under the mask, and of `b` elsewhere. Written in C++, this and the next would be
+// taken apart by the compiler, into twice the instructions.
+QUIRE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  uint32_t word;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(word) : "r"(mask), "r"(a), "r"(b));
+  return word;
+}
+
+QUIRE_DEVICE uint32_t rotate_left(uint32_t word, int bits) {
+  if (bits % 32) asm("shf.l.wrap.b32 %0, %0, %0, %1;" : "+r"(word) : "r"(bits));
+  return word;
+}
+
 template <class T>
 QUIRE_DEVICE uint32_t pack(float low, float high) {
   uint32_t pair;

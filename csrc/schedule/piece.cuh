@@ -87,14 +87,23 @@ QUIRE_DEVICE bool request_fits(const AttentionParams& params, const Job& job) {
   return false;
 }
 
-// A whole unit. That of a request that does not fit keeps its tiles, but has no live key. It is
-// filled in place, field by field, since a 32-register producer could not hold it.
-template <bool kMayGroup, bool kMaySkim = false>
-QUIRE_DEVICE void make_unit(Piece& piece, const AttentionParams& params, const Tiling& tiling,
+// A piece is filled in place, in two steps, since a 32-register producer could not hold it. That of
+// a request that does not fit keeps its tiles, but has no live key.
+template <bool kMayGroup>
+QUIRE_DEVICE void fill_keys(Piece& piece, const AttentionParams& params, const Job& job) {
+  const bool grouped = kMayGroup && job.rows.grouped();
+  const bool fits = grouped || request_fits(params, job);
+  piece.keys = {fits ? job.keys.live : Range{0, 0}, job.keys.origin,
+                least<unsigned>(job.keys.page_limit, params.cache.pages), false, job.keys.length};
+  piece.pages =
+      grouped ? Schedule(params).pages + job.keys.origin : params.table.row(job.rows.first.request);
+}
+
+template <bool kMayGroup, bool kMaySkim>
+QUIRE_DEVICE void fill_rows(Piece& piece, const AttentionParams& params, const Tiling& tiling,
                             const Job& job, unsigned unit) {
   const Layer& layer = params.layer;
   const bool grouped = kMayGroup && job.rows.grouped();
-  const bool fits = grouped || request_fits(params, job);
   const UnitDigits digits = UnitDigits::of(layer, tiling, unit);
   const int group = layer.kv_heads.quotient(layer.heads), head = digits.head_tile * tiling.heads;
   piece.first_column = digits.part * tiling.columns;
@@ -113,11 +122,14 @@ QUIRE_DEVICE void make_unit(Piece& piece, const AttentionParams& params, const T
   piece.rows = {first, grouped ? tokens : most(0, least(tokens, params.tokens - first.row)),
                 grouped ? job.rows.listed + down : kNone};
   piece.to = {grouped || first.parts ? Destination::kPool : Destination::kOutput, 0};
+}
 
-  piece.keys = {fits ? job.keys.live : Range{0, 0}, job.keys.origin,
-                least<unsigned>(job.keys.page_limit, params.cache.pages), false, job.keys.length};
-  piece.pages =
-      grouped ? Schedule(params).pages + job.keys.origin : params.table.row(first.request);
+// A whole unit.
+template <bool kMayGroup, bool kMaySkim = false>
+QUIRE_DEVICE void make_unit(Piece& piece, const AttentionParams& params, const Tiling& tiling,
+                            const Job& job, unsigned unit) {
+  fill_keys<kMayGroup>(piece, params, job);
+  fill_rows<kMayGroup, kMaySkim>(piece, params, tiling, job, unit);
 }
 
 // The plan cut a skimmed unit as if it had `planned` tiles. The piece takes the same part of those

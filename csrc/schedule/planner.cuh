@@ -56,6 +56,8 @@ class Planner {
   }
 
  private:
+  QUIRE_DEVICE Job own_job(int request) const { return skimmed_.marked(groups_.own_job(request)); }
+
   QUIRE_DEVICE bool for_decode(const Job& job) const { return phase_of(params_, job) == kDecode; }
 
   // With groups, each thread tries one count of SMs for them.
@@ -80,7 +82,7 @@ class Planner {
     Tally places(shared_.exchange), cost(shared_.exchange);
     bool passed_over = false;
     in_rounds(params_.requests, [&](int request, bool exists) {
-      Job job = exists ? skimmed_.own_job(request) : Job{};
+      Job job = exists ? own_job(request) : Job{};
       const bool listed = job.rows.tokens > 0 && for_decode(job);
       const int64_t units = listed ? unit_count(layer_, layer_.decode(), job) : 0;
       job.start = cost.add(units * (decode_tiles(layer_, job) + cost::kUnitTiles));
@@ -111,9 +113,7 @@ class Planner {
     Tally places(shared_.exchange), tiles(shared_.exchange), distinct(shared_.exchange);
     in_rounds(count, [&](int index, bool exists) {
       const bool group = index < forks && groups_.is_group(index), own = exists && index >= forks;
-      const Job job = group ? groups_.group_job(index)
-                      : own ? skimmed_.own_job(index - forks)
-                            : Job{};
+      const Job job = group ? groups_.group_job(index) : own ? own_job(index - forks) : Job{};
       const bool listed = group || !for_decode(job);
       const Range span = listed ? prefill_tiles(job) : Range{0, 0};
       const int64_t units = listed ? unit_count(layer_, layer_.prefill(), job) : 0;

@@ -74,7 +74,9 @@ class PrefillQueue {
     const Job& job = schedule.jobs[place];
     piece.place = place;
     if constexpr (kPaired) piece.number = number;
-    make_unit<Variant::kMayGroup, kMaySkim>(piece, params, tiling, job,
+    fill_keys<Variant::kMayGroup>(piece, params, job);
+    hold_loads();
+    fill_rows<Variant::kMayGroup, kMaySkim>(piece, params, tiling, job,
                                             unit_of(layer, job, number));
     hold_loads();
     const int planned = piece.tiles.end;

@@ -14,7 +14,7 @@ class SkimmedJobs {
  public:
   // Takes every request that gains. If they overfill the room, it gives up the shortest.
   QUIRE_DEVICE SkimmedJobs(const PlanParams& params, const Groups& groups, Exchange& exchange)
-      : params_(params), layer_(params.layer), groups_(groups), exchange_(exchange) {
+      : params_(params), layer_(params.layer), exchange_(exchange) {
     if (!layer_.skims) return;
     // First whether all fit. If not, a binary search for the lowest bar at which the rest do.
     for (int low = -1, bar = 0; bar_ - low > 1; bar = (low + bar_) / 2) {
@@ -33,9 +33,8 @@ class SkimmedJobs {
     }
   }
 
-  // A request against the keys that no group reads for it, marked if it is skimmed.
-  QUIRE_DEVICE Job own_job(int request) const {
-    Job job = groups_.own_job(request);
+  // A request's own job, with a mark if it is skimmed.
+  QUIRE_DEVICE Job marked(Job job) const {
     if (any_) job.skimmed = claim_of(job, bar_).floats > 0;
     return job;
   }
@@ -104,7 +103,6 @@ class SkimmedJobs {
 
   const PlanParams& params_;
   const Layer& layer_;
-  const Groups& groups_;
   Exchange& exchange_;
   int bar_ = 32 << kRequestBits;  // Above any priority.
   bool any_ = false;

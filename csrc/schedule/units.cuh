@@ -51,10 +51,10 @@ QUIRE_ANYWHERE int token_tiles(const Tiling& tiling, const Job& job) {
 // Counted from the job's first. The last tile's may run past the job's end.
 template <bool kMaySkim>
 QUIRE_ANYWHERE Range tile_tokens(const Tiling& tiling, const Job& job, int token_tile) {
-  if (!tiled_by_choice<kMaySkim>(tiling, job))
-    return {token_tile * tiling.tokens, (token_tile + 1) * tiling.tokens};
-  const int first = token_tile * tiling.skim.tokens - lead_tokens(tiling, job);
-  return {most(0, first), first + tiling.skim.tokens};
+  const bool by_choice = tiled_by_choice<kMaySkim>(tiling, job);
+  const int size = by_choice ? tiling.skim.tokens : tiling.tokens, first = token_tile * size;
+  if (!by_choice) return {first, first + size};
+  return {most(0, first - lead_tokens(tiling, job)), first + size - lead_tokens(tiling, job)};
 }
 
 template <bool kMaySkim = true>

@@ -30,6 +30,9 @@ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   return word;
 }
 
+inline uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) { return a & mask | b & ~mask; }
+inline uint32_t rotate_left(uint32_t word, int bits) { return std::rotl(word, bits); }
+
 template <class T>
 uint32_t narrow(float value) {
   if (value != value) return 0x7FFF;
