@@ -1,5 +1,6 @@
 """Skimming's thresholds, and what a call can say of its choices. See docs/skimming.md."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,6 +10,13 @@ THRESHOLDS = {"prefill": 0.02, "decode": 0.004}
 STRIP_KEYS = {"prefill": 64, "decode": 16}
 CERTAIN = 4096  # Chances are whole numbers, out of this.
 MAX_HEAD_SIZE = 256
+COUNTED = ("prompt", "decode")  # `skim_counts` has the keys seen and the keys read of each.
+
+
+def shares_read(counts: Sequence[float]) -> dict[str, float]:
+    """From `skim_counts`, for each kind of request that was skimmed."""
+    each = zip(COUNTED, counts[::2], counts[1::2], strict=True)
+    return {name: read / seen for name, seen, read in each if seen}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -51,8 +51,10 @@ class Build(Quire):
 
     @classmethod
     def spec_for(cls, workload: Workload) -> Any:
-        arguments = _arguments(workload.spec)
-        if unknown := arguments.keys() - signature(cls.package.AttentionSpec).parameters.keys():
+        known = signature(cls.package.AttentionSpec).parameters.keys()
+        arguments = _arguments(replace(workload.spec, max_seqlen_k=0, max_seqlen_q=0))
+        arguments |= {name: size for name, size in workload.room.items() if name in known}
+        if unknown := arguments.keys() - known:
             raise Unsupported(f"its AttentionSpec has no {' or '.join(sorted(unknown))}")
         if workload.prefixes and not cls._shares():
             raise Unsupported("its plan_attention takes no block_table, so it shares no prefix")

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...api.cache import cache_views, latent_views, page_shape, write_kv_cache
 from ...core.formats import NVFP4, Format
 from ..pages import empty_cache
+from .names import SKIM
 from .workloads import Workload
 
 CACHE_BYTES = 400_000_000  # Distinct bytes in each replay: eight times an H100's L2.
@@ -72,7 +73,10 @@ class Case:
         # Large enough beside thousands of keys that ignoring them fails the check.
         self.sinks = self.random(spec.num_heads) + 6 if spec.sinks else None
         self.unit_scale = torch.ones(1, device=place)  # As in a checkpoint with no calibration.
-        layers = min(max_layers, max(2, -(-CACHE_BYTES // workload.cache_bytes)))
+        # A skimmed decode reads about a third of its cache.
+        skimmed = workload.group == SKIM
+        read = workload.cache_bytes // 3 if skimmed else workload.cache_bytes
+        layers = min(max_layers, max(2, -(-CACHE_BYTES // read)))
         self.caches = [self._cache(pages) for _ in range(layers)]
 
     def random(self, *shape: int) -> Tensor:

@@ -1,15 +1,17 @@
 """What the benchmark asks of an implementation, and Quire's answer."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 
 import vllm_plugin
 
+from ...core.skimming import Choice, shares_read
 from .case import Cache, Case
 from .names import QUIRE
-from .reference import Check, Errors
+from .reference import Check, Errors, Reference
 from .workloads import Workload
 
 # Of a row's norm. Rounding weights and output to bfloat16 gives about 0.003, and rounding
@@ -47,6 +49,10 @@ class Contender(ABC):
     def errors(self, check: Check) -> Errors:
         return check.errors(self.out)
 
+    def keys_read(self) -> dict[str, float]:
+        """The share of their keys that skimmed prompts and decodes have read."""
+        return {}
+
 
 class Quire(Contender):
     """Called as the vLLM backend calls it, through the public functions alone."""
@@ -66,19 +72,37 @@ class Quire(Contender):
         self.running = {"block_table": case.block_table, "out": self.out, "sinks": case.sinks}
         if case.spec.format.quantised:
             self.running |= {"k_descale": case.unit_scale, "v_descale": case.unit_scale}
+        self.skim_counts = torch.zeros(4, dtype=torch.int64, device=case.place)
+        if case.spec.skims:
+            self.planning["skim_counts"] = self.skim_counts
         if case.spec.latent:
             self.running["q_v"] = case.q_v
 
     @classmethod
     def spec_for(cls, workload: Workload) -> Any:
-        return workload.spec
+        room: dict[str, Any] = workload.room
+        return replace(workload.spec, **room)
 
     def plan(self) -> None:
         step = self.spec, self.case.cu_seqlens_q, self.case.max_seqlen_q
         self.planned = self.package.plan_attention(*step, **self.planning)
 
     def call(self, cache: Cache) -> None:
+        self._run(cache, self.running)
+
+    def _run(self, cache: Cache, options: dict[str, Any]) -> None:
         tensors = self.case.q, cache.k, cache.v
         self.package.run_attention(
-            self.planned, *tensors, block_scales=cache.block_scales, **self.running
+            self.planned, *tensors, block_scales=cache.block_scales, **options
         )
+
+    def errors(self, check: Check) -> Errors:
+        """Skimmed rows are held against exact attention over the keys that were chosen."""
+        choices: list[Choice] = []
+        if self.case.spec.skims:  # The same call chooses the same keys.
+            again = {"out": torch.empty_like(self.out), "choices": choices}
+            self._run(self.case.caches[-1], self.running | again)
+        return super().errors(Reference(self.case, choices) if choices else check)
+
+    def keys_read(self) -> dict[str, float]:
+        return shares_read(self.skim_counts.tolist())

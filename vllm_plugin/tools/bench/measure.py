@@ -64,14 +64,17 @@ def measure(
     rounds: int,
     mode: Mode = Mode.GRAPH,
     check: Check | None = None,
+    peers_case: Case | None = None,
 ) -> dict[str, Outcome]:
-    check, spacer = check or Reference(case), _Spacer(case)
+    """With a `peers_case`, all kinds but the first run over that."""
+    checks = {each: check or Reference(each) for each in (case, peers_case) if each}
+    spacer = _Spacer(case)
     outcomes: dict[str, Outcome] = {}
     contenders, works = {}, {}
     for kind in kinds:
         outcome = outcomes[kind.name] = Outcome(status="ok")
         try:
-            contender = kind(case)
+            contender = kind(case if kind is kinds[0] else peers_case or case)
             contender.plan()
             contender.step()
             # Before the capture: a new plan may free the tensors of the last one.
@@ -85,21 +88,23 @@ def measure(
             outcomes[kind.name] = Outcome(status="failed", note=f"{type(error).__name__}: {error}")
 
     clock = timing.host_us if mode is Mode.EAGER else timing.device_us
-    calls = _PLANS_PER_GRAPH if mode is Mode.PLAN else len(case.caches)
     if mode is Mode.GRAPH:
         works[_SPACER] = timing.capture(spacer.alone)
     timed = timing.alternate(clock, works, rounds)
-    spacing = median(timed.pop(_SPACER, [0.0]))
+    spacing = median(timed.pop(_SPACER, [0.0])) / len(case.caches)
     for name, samples in timed.items():
         contender, outcome = contenders[name], outcomes[name]
         low, middle, high = quantiles(samples, method="inclusive")
-        outcome["us"], outcome["spread"] = (middle - spacing) / calls, (high - low) / middle
+        calls = _PLANS_PER_GRAPH if mode is Mode.PLAN else len(contender.case.caches)
+        outcome["us"], outcome["spread"] = middle / calls - spacing, (high - low) / middle
 
         contender.poison()
         works[name]()
         if mode is Mode.PLAN:
             contender.step()
-        errors = contender.errors(check)
+        if shares := contender.keys_read():
+            outcome["keys_read"] = shares
+        errors = contender.errors(checks[contender.case])
         if math.isinf(errors.worst_row):
             outcome["status"], outcome["note"] = "wrong", "its output is unwritten or not finite"
             continue

@@ -1,7 +1,5 @@
 """The names of the contenders and of the groups, as options and results files have them."""
 
-from ...core.formats import CUSTOM_FORMATS
-
 QUIRE, FA3, FA4, CASCADE = "Quire", "FA3", "FA4", "Cascade"
 FLASHINFER, XQA, TRITON = "FlashInfer", "XQA", "Triton"
 FLASHMLA, FA2, FA2_TORCH = "FlashMLA", "FA2", "FA2-torch"
@@ -9,7 +7,7 @@ PEERS = (FA2, FA2_TORCH, FA3, FA4, CASCADE, FLASHINFER, XQA, TRITON, FLASHMLA)
 BEST_FA, BEST_MLA = "Best FA", "Best MLA"
 BEST_OF = {BEST_FA: (FA3, FA4), BEST_MLA: (FA3, FLASHMLA)}  # On each row, the faster that ran.
 
-HEAD512 = "head512"
+HEAD512, SKIM, SKIM_PREFILL = "head512", "skim", "skim-prefill"
 MLA, MLA_SHARED, SPARSE = LATENT_GROUPS = ("mla", "mla-shared", "sparse")
 GROUPS = (
     "shared",
@@ -20,12 +18,16 @@ GROUPS = (
     "wide",
     HEAD512,
     "prefill",
-    *(f"prefill-{name}" for name in CUSTOM_FORMATS),
+    "prefill-anchored",
+    "prefill-skim",
     "long-prompts",
     "mixed",
     "fp8",
     "nvfp4",
-    *CUSTOM_FORMATS,
+    "anchored",
+    "fp8-skim",
+    SKIM,
+    SKIM_PREFILL,
     *LATENT_GROUPS,
 )
 OVERHEADS = "overheads"  # The group of what a step pays beside attention.

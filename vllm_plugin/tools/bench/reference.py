@@ -1,12 +1,14 @@
 """What each contender's output is checked with: exact attention, or the others' outputs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ...core.skimming import Choice
 from .case import Case
 
 _ROWS_PER_REQUEST = 64
@@ -46,14 +48,15 @@ class Agreement:
 class Reference:
     """The last layer's output in float64, for rows spread evenly over the requests."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, choices: Sequence[Choice] = ()) -> None:
         rows, outputs = [], []
         stride = math.ceil(sum(keys for _, keys in case.requests) / _KEYS)
         for request, (queries, _) in list(enumerate(case.requests))[::stride]:
             count = min(queries, _ROWS_PER_REQUEST)
             picked = torch.arange(count, device=case.place) * (queries - 1) // max(1, count - 1)
             rows.append(case.starts[request] + picked)
-            outputs.append(_attend(case, request, picked))
+            own = [choice for choice in choices if choice.request == request]
+            outputs.append(_attend(case, request, picked, own))
         self.rows, self.output = torch.cat(rows), torch.cat(outputs)
 
     def errors(self, out: Tensor) -> Errors:
@@ -63,7 +66,20 @@ class Reference:
         return compare(out[self.rows], self.output)
 
 
-def _attend(case: Case, request: int, picked: Tensor) -> Tensor:
+def _strip_weights(case: Case, keys: int, picked: Tensor, choices: list[Choice]) -> Tensor:
+    """For each picked token, head and strip: 1 over its chance if it was read, and otherwise 0."""
+    tokens, strips = picked.tolist(), -(-keys // choices[0].strip_keys)
+    weights = picked.new_zeros((len(tokens), case.spec.num_heads, strips), dtype=torch.float64)
+    for choice in choices:
+        heads = slice(choice.heads.start, choice.heads.stop)
+        for row in (row for row, token in enumerate(tokens) if token in choice.tokens):
+            weights[row, heads].index_copy_(
+                1, choice.strips, (1 / choice.chances.double()).expand(len(choice.heads), -1)
+            )
+    return weights
+
+
+def _attend(case: Case, request: int, picked: Tensor, choices: list[Choice]) -> Tensor:
     spec = case.spec
     queries, keys = case.requests[request]
     first = case.workload.first_key(keys - queries)
@@ -75,11 +91,14 @@ def _attend(case: Case, request: int, picked: Tensor) -> Tensor:
     q = q.double() * spec.depth**-0.5
     behind = (keys - queries + picked)[:, None] - torch.arange(first, keys, device=case.place)
     hidden = (behind < 0) | (behind > spec.reach[0])
+    bias = _strip_weights(case, keys, picked, choices).log() if choices else None
 
     outputs = []
     for kv_head in range(spec.num_kv_heads):
         heads = slice(kv_head * spec.group, (kv_head + 1) * spec.group)
         scores = (q[:, heads] @ k[:, kv_head].double().T).masked_fill(hidden[:, None], -math.inf)
+        if bias is not None:
+            scores += bias[:, heads].repeat_interleave(choices[0].strip_keys, -1)[..., :keys]
         lse = scores.logsumexp(-1)
         if case.sinks is not None:
             lse = lse.logaddexp(case.sinks[heads].double())

@@ -17,6 +17,11 @@ def ratio_text(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
 
 
+def _shares_text(outcome: Outcome) -> str:
+    shares = outcome.get("keys_read", {})
+    return ", ".join(f"{name} {share:.1%}" for name, share in shares.items()) or "all"
+
+
 def _row(row: Row, peers: list[str]) -> Iterator[str]:
     ours = row["outcomes"][QUIRE]
     yield from (row["group"], row["name"], time_text(ours))
@@ -35,7 +40,19 @@ def _attention(results: Results) -> Iterator[str]:
         f"The floor assumes {ceilings['tb_per_s']:g} TB/s and {ceilings['tflops']:g} TFLOP/s."
     )
     header = ["Group", "Workload", QUIRE, *peers, "Floor", "Over floor", "Error"]
-    yield table(header, [list(_row(row, peers)) for row in rows], labels=2)
+    cells = [list(_row(row, peers)) for row in rows]
+    if skims := any("keys_read" in row["outcomes"][QUIRE] for row in rows):
+        header.append("Keys read")
+        for line, row in zip(cells, rows, strict=True):
+            line.append(_shares_text(row["outcomes"][QUIRE]))
+    yield table(header, cells, labels=2)
+    if skims:
+        yield (
+            "Keys read are a share of those that skimmed requests see. The error is over the keys "
+            "read,\nand the floor is that of reading all. Random keys draw even attention."
+        )
+    if own := {row["group"]: row["peers_kv"] for row in rows if "peers_kv" in row}:
+        yield f"The peers' cache is {', and '.join(f'{kv} in {g}' for g, kv in own.items())}."
 
     note = "Geometric means, against the peers that ran every row."
     pairs = {name: pair for name, pair in BEST_OF.items() if pair[1] in peers}

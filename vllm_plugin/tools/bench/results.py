@@ -15,6 +15,7 @@ class Outcome(TypedDict):
     plan_us: NotRequired[float]  # From the call until the GPU has finished.
     error: NotRequired[float]
     worst_row_error: NotRequired[float]
+    keys_read: NotRequired[dict[str, float]]  # The share, by skimmed prompts and skimmed decodes.
 
 
 class Row(TypedDict):
@@ -24,7 +25,8 @@ class Row(TypedDict):
     floor_us: float
     outcomes: dict[str, Outcome]
     ratios: dict[str, float]  # Each peer's time over Quire's.
-    over_floor: float | None  # Quire's time over the floor.
+    over_floor: float | None  # Quire's time over the floor, which is that of reading every key.
+    peers_kv: NotRequired[str]  # The format of the peers' cache, if it is not Quire's.
 
 
 class Group(TypedDict):

@@ -118,15 +118,19 @@ def run(
     # The peers log to standard output, which belongs to the report.
     with output.saving(args.output, results) as save, redirect_stdout(sys.stderr):
         for call in calls:
-            case = begin(call)
-            outcomes = measure(case, [Quire, *_peers(args, call)], args.rounds)
+            case, peers, theirs = begin(call), _peers(args, call), None
+            if call.peers_kv and peers:
+                theirs = new_case(call.of_peers, place, head_major=case.head_major)
+            outcomes = measure(case, [Quire, *peers], args.rounds, peers_case=theirs)
             floor = ceilings.floor_us(call.moved_bytes, call.flops)
             results["rows"].append(
                 ratios.row(call.group, call.name, len(case.caches), floor, outcomes)
             )
+            if call.peers_kv:
+                results["rows"][-1]["peers_kv"] = call.peers_kv
             results["groups"] = ratios.groups(results["rows"])
             save()
-            del case  # Before the next is allocated.
+            del case, theirs  # Before the next are allocated.
         for extra in extras:
             outcomes = measure(begin(extra.workload), extra.kinds, args.rounds, extra.mode)
             name, peer = extra.workload.name, extra.kinds[1].name

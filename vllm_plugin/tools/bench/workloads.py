@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...core.formats import CUSTOM_FORMATS, FORMATS
+from ...core.formats import FORMATS
 from ...core.spec import LATENT_SIZES, AttentionSpec
 from .lengths import K, chat_lengths
-from .names import HEAD512, MLA, MLA_SHARED, SPARSE
+from .names import HEAD512, MLA, MLA_SHARED, SKIM, SKIM_PREFILL, SPARSE
 
 TOP_K = 2 * K  # The keys that a query of DeepSeek V3.2 or GLM-5 picks.
 
@@ -32,6 +32,18 @@ class Workload:
     requests: Requests
     prefixes: Prefixes = ()
     top_k: int = TOP_K
+    peers_kv: str | None = None  # The format of the peers' cache, if they have one of their own.
+
+    @property
+    def of_peers(self) -> "Workload":
+        return replace(self, spec=over(self.spec, self.peers_kv)) if self.peers_kv else self
+
+    @property
+    def room(self) -> dict[str, int]:
+        """What the engine would tell a spec, if this were the largest step that it may meet."""
+        if self.spec.latent or not self.spec.format.quantised:
+            return {}
+        return {"max_seqlen_k": max(keys for _, keys in self.requests), "max_seqlen_q": self.tokens}
 
     def first_key(self, position: int) -> int:
         """The earliest key that a query at `position` sees."""
@@ -178,6 +190,17 @@ _LONG_PROMPTS: Calls = {
     "gpt-oss 8k of 64k": (_GPT_OSS, ((8 * K, 64 * K),)),
     "qwen3.5 8k of 128k": (_QWEN_35, ((8 * K, 128 * K),)),
 }
+_LONG_DECODES: Calls = {
+    "llama 1x128k": (LLAMA, decodes(1, 128 * K)),
+    "llama 4x100k": (LLAMA, decodes(4, 100 * K)),
+    "llama 16x64k": (LLAMA, decodes(16, 64 * K)),
+    "llama 32x24k": (LLAMA, decodes(32, 24 * K)),
+    "llama 12 of 10k to 120k": (LLAMA, tuple((1, 10_000 * n) for n in range(1, 13))),
+    "llama 8x64k q4": (LLAMA, decodes(8, 64 * K, 4)),
+    "tp8 32x100k": (_TP8, decodes(32, 100 * K)),
+    "gpt-oss 16x64k": (_GPT_OSS, decodes(16, 64 * K)),
+    "qwen3.5 8x128k": (_QWEN_35, decodes(8, 128 * K)),
+}
 _UNSHARED: dict[str, Calls] = {
     "short": {
         "llama 1x1k": (LLAMA, decodes(1, K)),
@@ -227,7 +250,8 @@ _UNSHARED: dict[str, Calls] = {
         "gemma4 8k": (_GEMMA_4, prompts(1, 8 * K)),
     },
     "prefill": _PREFILL,
-    **{f"prefill-{name}": _all_over(_PREFILL, name) for name in CUSTOM_FORMATS},
+    "prefill-anchored": _all_over(_PREFILL, "anchored"),
+    "prefill-skim": _all_over(_PREFILL, "skim"),
     "long-prompts": _LONG_PROMPTS | _all_over(_LONG_PROMPTS, "anchored", " anchored"),
     "mixed": {
         "llama 128x2k+512": (LLAMA, decodes(128, 2 * K) + prompts(1, 512)),
@@ -253,11 +277,20 @@ _UNSHARED: dict[str, Calls] = {
         "llama 8k": (over(LLAMA, "nvfp4"), prompts(1, 8 * K)),
     },
 }
-_UNSHARED |= {name: _all_over(_UNSHARED["fp8"], name) for name in CUSTOM_FORMATS}
+_UNSHARED["anchored"] = _all_over(_UNSHARED["fp8"], "anchored")
+_UNSHARED["fp8-skim"] = _all_over(_UNSHARED["fp8"], "skim")
 STANDARD = [Workload("shared", name, *call) for name, call in _SHARED.items()] + [
     Workload(group, name, *call)
     for group, calls in _UNSHARED.items()
     for name, call in calls.items()
+]
+STANDARD += [
+    Workload(group, name, *call, peers_kv=kv)
+    for group, calls, kv in (
+        (SKIM, _LONG_DECODES, "fp8_e4m3"),
+        (SKIM_PREFILL, _LONG_PROMPTS, "bf16"),
+    )
+    for name, call in _all_over(calls, "skim").items()
 ]
 STANDARD += [
     Workload(MLA, "h16 1x8k", _DEEPSEEK, decodes(1, 8 * K)),
