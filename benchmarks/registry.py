@@ -18,9 +18,9 @@ from typing import Any
 from vllm_plugin.catalog import config_file
 from vllm_plugin.catalog.selection import Kernel
 from vllm_plugin.catalog.variants import Variant
+from vllm_plugin.engine.dry_run.gaps import gaps
 from vllm_plugin.tools import model
 from vllm_plugin.tools.bench import output
-from vllm_plugin.tools.config import coverage
 
 SECONDS = 45  # Of the processor, for one architecture.
 OPTIONS = ("--dtype=bfloat16", "--skip-tokenizer-init")
@@ -60,8 +60,8 @@ def judge(architecture: str) -> dict[str, str]:
         # vLLM also refuses default configs that make no sense, whatever the backend.
         about_attention = re.search(r"\b(quire|backend|attention)\b", report.refusal, re.IGNORECASE)
         return row("refused" if about_attention else "unbuilt", report.refusal)
-    if gaps := coverage.gaps(default_kernels(), report.layers):
-        return row("needs a line", "; ".join(gaps))
+    if missing := gaps(default_kernels(), report.layers):
+        return row("needs a line", "; ".join(missing))
     if report.served < report.total:
         return row("served in part", f"{report.served} of {report.total} attention layers")
     return row("served")

@@ -106,6 +106,13 @@ LATENT = {
     "deepseek-wide": like(hf.DeepseekV3Config, ["head_dim"], **WIDE),
     "glm-sparse-wide": like(hf.GlmMoeDsaConfig, ["head_dim"], **WIDE | ONE_SHARED),
 }
+# Those that QUIRE_AUTO leaves to vLLM: with no attention, and with a head size that no preset has.
+MAMBA = dict(num_heads=4, head_dim=64, n_groups=1, state_size=64, chunk_size=64)
+ATTENTION = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
+UNSERVED = {
+    "mamba": like(hf.Mamba2Config, ATTENTION, **MAMBA),
+    "bert-512": like(hf.BertConfig, FIXED_HEADS, hidden_size=512, num_attention_heads=1),
+}
 # Ranks share out the context only if they would otherwise hold the same KV head.
 SHARDED = {"one-kv-head": like(hf.LlamaConfig, num_key_value_heads=1)}
 
@@ -113,8 +120,8 @@ SHARDED = {"one-kv-head": like(hf.LlamaConfig, num_key_value_heads=1)}
 def make(style, folder):
     """Save the model in `folder`, and return it as transformers runs it."""
     torch.manual_seed(0)
-    auto = hf.AutoModel if style in ENCODERS else hf.AutoModelForCausalLM
-    config = (DECODERS | ENCODERS | LATENT | SHARDED)[style]()
+    auto = hf.AutoModel if style in (*ENCODERS, "bert-512") else hf.AutoModelForCausalLM
+    config = (DECODERS | ENCODERS | LATENT | SHARDED | UNSERVED)[style]()
     model = auto.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):

@@ -163,6 +163,7 @@ def fp8_pages_where_vllm_uses_fnuz(folder, connector):
     from vllm.platforms import current_platform
 
     from vllm_plugin.engine import coverage
+    from vllm_plugin.engine.refusals import check_fp8_is_private
 
     with (
         mock.patch.object(type(current_platform), "is_fp8_fnuz", return_value=True),
@@ -174,7 +175,7 @@ def fp8_pages_where_vllm_uses_fnuz(folder, connector):
             mock.patch.object(config, "kv_transfer_config", transfer),
             pytest.raises(ValueError, match=f"FP8 pages with the KV connector {connector}"),
         ):
-            coverage.check_fp8_is_private(config)
+            check_fp8_is_private(config)
         return {layer.impl.kv_dtype for layer in coverage.attention_layers(config).values()}
 
 

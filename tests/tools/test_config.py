@@ -168,6 +168,7 @@ def lines(text):
 def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, configure, monkeypatch):
     report = configure(config, *options.split())
     assert (report.status, report.covered) == (1, False), report.error
+    assert report.auto == dict(backend="default", reason="Quire was installed without kernels")
     assert (report.prefill, report.decode) == (lines(prefill), lines(decode))
     variables = report.environment
     assert variables["QUIRE_DTYPES"] == dtypes
@@ -181,6 +182,7 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
     monkeypatch.setattr(device, "compiled_kernels", lambda _: kernels)
     report = configure(config, *options.split())
     assert (report.status, report.covered) == (0, True)
+    assert report.auto["backend"] == "QUIRE"
     missing = kernels.pop(0).variant
     report = configure(config, *options.split())
     assert report.status == 1 and any(str(missing) in gap for gap in report.gaps)

@@ -12,6 +12,7 @@ from importlib.metadata import entry_points
 from . import compatibility
 
 NAME = "QUIRE"
+AUTO = "QUIRE_AUTO"  # Quire, or else what vLLM would choose. See auto.py.
 VARIABLE = "VLLM_ATTENTION_BACKEND"
 
 logger = logging.getLogger("vllm.quire")  # Only loggers under "vllm" reach vLLM's log.

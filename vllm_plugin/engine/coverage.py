@@ -14,9 +14,9 @@ from vllm.platforms import current_platform
 from .. import __version__
 from ..catalog.selection import MAX_DECODE_QUERIES, Selection
 from ..core.errors import FallbackError
-from ..core.spec import FP8_DTYPES, AttentionSpec
+from ..core.spec import AttentionSpec
 from ..runtime.device import Device
-from . import NAME, VARIABLE, logger
+from . import AUTO, NAME, VARIABLE, logger
 from .layers import quire_layers
 
 
@@ -40,7 +40,7 @@ def _of_all_stages(items: list[str]) -> list[str]:
     return [item for stage in gathered for item in stage]
 
 
-def _backends(config: VllmConfig) -> Counter[str]:
+def backends_of(config: VllmConfig) -> Counter[str]:
     """How many of the whole model's attention layers each backend serves."""
     ours = quire_layers(config)
     names = [
@@ -50,38 +50,18 @@ def _backends(config: VllmConfig) -> Counter[str]:
     return Counter(_of_all_stages(names))
 
 
-def _others(backends: Counter[str]) -> str:
+def others(backends: Counter[str]) -> str:
     return ", ".join(f"{name} serves {count}" for name, count in backends.items() if name != NAME)
 
 
 def require_a_layer(config: VllmConfig) -> None:
-    backends = _backends(config)
+    backends = backends_of(config)
     if not backends[NAME]:
-        reason = f"they choose their own backend ({_others(backends)})"
+        reason = f"they choose their own backend ({others(backends)})"
         raise ValueError(
             f"Quire was selected, and would serve 0 of {backends.total()} attention layers, as "
-            f"{reason if backends else 'the model has none'}: unset {VARIABLE}, and leave out "
-            f"--attention-backend {NAME}"
-        )
-
-
-def check_fp8_is_private(config: VllmConfig) -> None:
-    """Quire's FP8 pages are the same on every GPU. Where vLLM's other backends use the fnuz
-    dtypes, they would read each byte as half its value, and a page does not say so."""
-    fp8 = {name for name, each in quire_layers(config).items() if each.impl.kv_dtype in FP8_DTYPES}
-    if not fp8 or not current_platform.is_fp8_fnuz():
-        return
-    users = [
-        f"the layer {target if name in fp8 else name}"
-        for name, layer in attention_layers(config).items()
-        if (target := layer.kv_sharing_target_layer_name) and (name in fp8) != (target in fp8)
-    ]
-    if config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector:
-        users.append(f"the KV connector {config.kv_transfer_config.kv_connector}")
-    if users:
-        raise ValueError(
-            f"Quire cannot share FP8 pages with {users[0]} on this GPU, where other backends "
-            "store the fnuz formats: use --kv-cache-dtype bfloat16"
+            f"{reason if backends else 'the model has none'}: select {AUTO}, which leaves "
+            "such a model to vLLM"
         )
 
 
@@ -131,18 +111,28 @@ def announce(config: VllmConfig, device: Device) -> None:
         *(f"decode kernel {each.decode}" for each in selections if each.decode),
         *(f"the PyTorch fallback ({each.gap})" for each in selections if each.gap),
     ]
-    backends, parts = _backends(config), [*dict.fromkeys(_of_all_stages(parts))]
-    for gap in _of_all_stages(gaps(config)):
+    backends, parts = backends_of(config), [*dict.fromkeys(_of_all_stages(parts))]
+    missing = [*dict.fromkeys(_of_all_stages(gaps(config)))]
+    for gap in missing:
         if envs.VLLM_BATCH_INVARIANT:
             raise FallbackError(f"VLLM_BATCH_INVARIANT needs Quire's kernels, and {gap}")
         device.allow_fallback(gap)
     if get_world_group().is_first_rank:
-        others = _others(backends)
+        rest = others(backends)
         logger.info(
             "Quire %s serves %d of %d attention layers%s with %s",
             __version__,
             backends[NAME],
             backends.total(),
-            f" ({others})" if others else "",
+            f" ({rest})" if rest else "",
             "; ".join(parts),
         )
+        if missing and not current_platform.is_cpu():
+            logger.warning(
+                "PyTorch will serve attention, many times slower than vLLM's default backend: %s. "
+                "Build the kernels that `quire config MODEL` lists, or set %s=%s, which leaves "
+                "such a model to vLLM",
+                "; ".join(missing),
+                VARIABLE,
+                AUTO,
+            )

@@ -1,4 +1,4 @@
-"""The workers' counters on vLLM's /metrics, fetched when it is scraped."""
+"""What Quire adds to /metrics. The workers' counters are fetched when it is scraped."""
 
 import asyncio
 import time
@@ -8,7 +8,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from . import logger
+from . import AUTO, logger
+from .auto import Choice
 
 _COUNTERS = {
     "fallback_calls": "Calls of attention or of the cache writer that PyTorch served.",
@@ -20,6 +21,17 @@ _COUNTERS = {
 _LABELS = "model_name", "engine", "rank"
 _FRESH_SECONDS = 1.0  # However often anyone scrapes, the engine is asked no more than this.
 _PATIENCE_SECONDS = 2.0  # It answers between steps. After this, a scrape gets the last answer.
+
+
+class AutoChoice(Collector):
+    choice: Choice | None = None
+
+    def collect(self) -> Iterator[Metric]:
+        text = f"1, for the backend that {AUTO} chose."
+        family = GaugeMetricFamily("quire:auto_choice", text, labels=("backend", "reason"))
+        if self.choice:
+            family.add_metric([self.choice.backend, self.choice.reason], 1)
+        yield family
 
 
 class Workers(Collector):

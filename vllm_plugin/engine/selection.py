@@ -4,12 +4,21 @@ import argparse
 import os
 from typing import Any
 
-from . import NAME, VARIABLE
+from ..core.formats import CUSTOM_FORMATS
+from . import AUTO, NAME, VARIABLE
+
+
+def _name(backend: object) -> str:
+    """`backend` is a name, a member of vLLM's enum, or None."""
+    return str(getattr(backend, "name", backend)).strip().upper()
 
 
 def is_quire(backend: object) -> bool:
-    """`backend` is a name, a member of vLLM's enum, or None."""
-    return str(getattr(backend, "name", backend)).strip().upper() == NAME
+    return _name(backend) == NAME
+
+
+def is_auto(backend: object) -> bool:
+    return _name(backend) == AUTO
 
 
 def selected(config: Any) -> bool:
@@ -27,7 +36,10 @@ def requested() -> bool:
     """Whether Quire is asked for, as far as that shows before vLLM has parsed its arguments."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--attention-backend", "--attention_backend", nargs="?")
-    return is_quire(parser.parse_known_args()[0].attention_backend or os.environ.get(VARIABLE))
+    parser.add_argument("--kv-cache-dtype", "--kv_cache_dtype", nargs="?")
+    flags = parser.parse_known_args()[0]
+    backend = flags.attention_backend or os.environ.get(VARIABLE)
+    return is_quire(backend) or (is_auto(backend) and flags.kv_cache_dtype in CUSTOM_FORMATS)
 
 
 def member() -> Any:

@@ -1,6 +1,6 @@
 """The engine's start, up to where it would read weights. It needs a process of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from traceback import extract_tb, walk_tb
@@ -8,7 +8,7 @@ from typing import NoReturn
 from unittest import mock
 
 import torch
-from vllm import AsyncEngineArgs
+from vllm import AsyncEngineArgs, EngineArgs
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.entrypoints.common.cli_args import make_arg_parser
@@ -29,13 +29,14 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from .. import connectors, coverage, drafters, own_backends, refusals
+from .. import coverage, own_backends, refusals
+from ..auto import own_cache
 from ..cpu.platform import QuireCpuPlatform
 from ..layers import quire_layers
 from ..metadata import QuireMetadataBuilder
 from ..patches import backend_choice, models
-from ..selection import selected
-from . import mocks
+from ..selection import is_auto, member, selected
+from . import default, mocks
 from .report import MaskSpec, Report
 
 _CPU = torch.device("cpu")
@@ -50,11 +51,17 @@ class _Parser(FlexibleArgumentParser):
         raise ValueError(message)
 
 
-def _configure(arguments: Sequence[str]) -> VllmConfig:
+def _parse(arguments: Sequence[str]) -> EngineArgs:
     parser = _Parser()  # type: ignore[no-untyped-call]
     args = make_arg_parser(parser).parse_args(list(arguments))
     args.model = args.model_tag
-    options = AsyncEngineArgs.from_cli_args(args)
+    options: EngineArgs = AsyncEngineArgs.from_cli_args(args)
+    if is_auto(options.attention_backend):  # The report says what that would choose.
+        options.attention_backend = member()
+    return options
+
+
+def _configure(options: EngineArgs) -> VllmConfig:
     options.distributed_executor_backend = "mp"  # Left open, it is checked against the GPUs here.
     # vLLM would import itself again, in another process, to inspect the architecture.
     with mock.patch.object(registry, "_run_in_subprocess", lambda job: job()):
@@ -66,6 +73,7 @@ def _configure(arguments: Sequence[str]) -> VllmConfig:
 
 def _build(config: VllmConfig) -> None:
     """The model and its drafter, whose layers enter themselves in the config."""
+    refusals.check_config(config)
     init_workspace_manager(_CPU)
     models.before_building(config)
     model = get_model(vllm_config=config)
@@ -91,13 +99,8 @@ def _pages(config: VllmConfig) -> dict[str, KVCacheSpec]:
 
 
 def _layers(config: VllmConfig) -> Report:
-    drafters.check(config)
-    connectors.check_packed_pages_stay_whole(config)
-    _build(config)
     check_attention_cp_compatibility(config)
-    coverage.require_a_layer(config)
-    coverage.check_fp8_is_private(config)
-    refusals.check_nvfp4_is_private(config)
+    refusals.check_layers(config)
     pages, ours = _pages(config), quire_layers(config)
     unpaged = KVCacheSpec(block_size=config.cache_config.block_size)
     for name, layer in ours.items():
@@ -118,24 +121,38 @@ def _cause(error: Exception) -> str:
 
 
 def _try_start(config: VllmConfig) -> Report:
+    drafters_cache = getattr(config.speculative_config, "kv_cache_dtype", None)
+    own, better = own_cache((config.cache_config.cache_dtype, drafters_cache)), ""
     with set_current_vllm_config(config), mocks.first_rank(config.parallel_config):
         try:
             with mocks.no_weights():
-                return _layers(config)
+                _build(config)
+                better = default.why_better(config)
+                report = _layers(config)
+            only = own or default.why_unable(config)
+            return replace(report, only_quire=only, rather_default=better)
         except (ValueError, AssertionError, NotImplementedError) as error:
             # From another library, it may be about a stand-in, which is no refusal of the model.
             *_, (frame, _) = walk_tb(error.__traceback__)
             if not frame.f_globals["__name__"].startswith(("vllm.", "vllm_plugin.")):
                 raise
-            return Report(refusal=_cause(error))
+            return Report(refusal=_cause(error), only_quire=own, rather_default=better)
 
 
-def start(arguments: Sequence[str]) -> Report:
-    """`arguments` are those of `vllm serve`, the model first."""
+def _start(model: str, options: Callable[[], EngineArgs]) -> Report:
     assumes = _NO_GPU if isinstance(current_platform, QuireCpuPlatform) else ""
     backend_choice.apply(current_platform)
     try:
         with mocks.assumed_gpu() if assumes else nullcontext():
-            return replace(_try_start(_configure(arguments)), assumes=assumes)
+            return replace(_try_start(_configure(options())), assumes=assumes)
     except Exception as error:  # A model's code may raise anything.
-        raise ValueError(f"vLLM cannot load {arguments[0]}: {_cause(error)}") from error
+        raise ValueError(f"vLLM cannot load {model}: {_cause(error)}") from error
+
+
+def start(arguments: Sequence[str]) -> Report:
+    """`arguments` are those of `vllm serve`, the model first."""
+    return _start(arguments[0], lambda: _parse(arguments))
+
+
+def start_with(options: EngineArgs) -> Report:
+    return _start(options.model, lambda: options)

@@ -19,16 +19,18 @@ def apply() -> None:
 
     @wraps(create)
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen = getattr(self, "attention_backend", None) or getattr(
-            getattr(self, "attention_config", None), "backend", None
-        )
-        variable = os.environ.get(VARIABLE)
-        if selection.is_quire(chosen or variable):
-            _prepare()
-            if chosen is None:
-                self.attention_backend = selection.member()
-        if selection.is_quire(variable):
+        variable, named = os.environ.get(VARIABLE), getattr(self, "attention_backend", None)
+        configured = getattr(getattr(self, "attention_config", None), "backend", None)
+        if selection.is_quire(variable) or selection.is_auto(variable):
             envs.environment_variables.setdefault(VARIABLE, lambda: os.environ.get(VARIABLE))
+        backend = named or configured or variable
+        if selection.is_auto(backend) and not configured:
+            self.attention_backend = named = None
+            backend = NAME if _offer(self) else None
+        if selection.is_quire(backend):
+            _prepare()
+            if not (named or configured):
+                self.attention_backend = selection.member()
         config = create(self, *args, **kwargs)
         if selection.selected(config):
             with compatibility.naming_what_is_gone():
@@ -45,6 +47,19 @@ def apply() -> None:
         return config
 
     EngineArgs.create_engine_config = create_engine_config  # type: ignore[method-assign]
+
+
+def _offer(args: Any) -> bool:
+    from .. import auto
+
+    choice = auto.choose(args)
+    try:
+        from . import metrics_route
+
+        metrics_route.show(choice)
+    except Exception as error:  # vLLM may well start without it.
+        logger.warning("/metrics will not show this choice: %s", error)
+    return choice.quire
 
 
 def _prepare() -> None:

@@ -1,13 +1,18 @@
-"""Put the workers' counters on vLLM's /metrics.
+"""Put Quire's metrics on vLLM's /metrics.
 
 A stat logger plugin hears nothing from workers, and turns statistics on for whoever installs it.
 Prometheus's multiprocess mode would change vLLM's own metrics, and stops at the machine's edge.
 """
 
+import sys
+from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ..metrics import Workers
+from prometheus_client.registry import Collector
+
+from ..auto import Choice
+from ..metrics import AutoChoice, Workers
 
 
 class _BeforeScrape:
@@ -22,21 +27,35 @@ class _BeforeScrape:
         await self.app(scope, receive, send)
 
 
-def join_registry() -> Workers:
+def in_server() -> bool:
+    return "vllm.entrypoints.launchers.launcher" in sys.modules
+
+
+def join_registry(collector: Collector) -> None:
     """Before the app is built. With several API servers, each makes a registry of its own then."""
     route: Any = import_module("vllm.entrypoints.serve.instrumentator.metrics")
-    get, workers = route.get_prometheus_registry, Workers()
+    get = route.get_prometheus_registry
     joined: set[object] = set()
 
     def get_prometheus_registry() -> Any:
         registry = get()
         if registry not in joined:
-            registry.register(workers)
+            registry.register(collector)
             joined.add(registry)
         return registry
 
     route.get_prometheus_registry = get_prometheus_registry
-    return workers
+
+
+@cache
+def _auto_choice() -> AutoChoice:
+    join_registry(collector := AutoChoice())
+    return collector
+
+
+def show(choice: Choice) -> None:
+    if in_server():
+        _auto_choice().choice = choice
 
 
 def refresh_when_scraped(app: Any, workers: Workers) -> None:

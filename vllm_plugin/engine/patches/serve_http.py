@@ -4,25 +4,26 @@
 endpoint plugin is loaded only if the user names it, and has no say in the status.
 """
 
-import sys
 from collections.abc import Awaitable
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
+from ..metrics import Workers
+from . import metrics_route
+
 
 def apply() -> None:
     """Does nothing unless this process is an HTTP server."""
-    if "vllm.entrypoints.launchers.launcher" in sys.modules:
+    if metrics_route.in_server():
         _wrap_serve_http()
 
 
 @cache
 def _wrap_serve_http() -> None:
-    from . import metrics_route
-
     entry: Any = import_module("vllm.entrypoints.launchers.api_server.entry")
-    serve, workers = entry.serve_http, metrics_route.join_registry()
+    serve, workers = entry.serve_http, Workers()
+    metrics_route.join_registry(workers)
 
     @wraps(serve)
     async def serve_http(app: Any, *args: Any, **kwargs: Any) -> Awaitable[None]:

@@ -12,7 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group
 
 from ...runtime.device import device_at
-from .. import connectors, coverage, drafters, logger, own_backends, refusals
+from .. import coverage, logger, own_backends, refusals
 from ..counters import Counters
 from ..faults import FaultWatch
 from ..layers import quire_layers
@@ -62,15 +62,12 @@ class QuireWorker(Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         refusals.check_indexer_can_run(self.vllm_config)
-        drafters.check(self.vllm_config)
-        connectors.check_packed_pages_stay_whole(self.vllm_config)
+        refusals.check_config(self.vllm_config)
         models.before_building(self.vllm_config)
         super().load_model(*args, **kwargs)
         self.quire_counters.attach(self.vllm_config)
-        coverage.require_a_layer(self.vllm_config)
-        coverage.check_fp8_is_private(self.vllm_config)
+        refusals.check_layers(self.vllm_config)
         refusals.check_scales(self.vllm_config)
-        refusals.check_nvfp4_is_private(self.vllm_config)
 
     def get_kv_cache_layer_configs(self) -> Any:
         with set_current_vllm_config(self.vllm_config):  # vLLM passes the backend no config.

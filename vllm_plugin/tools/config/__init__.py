@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...catalog import config_file
 from ...catalog.config_file import V
+from ...engine.auto import Choice
 from .. import model
 from ..rebuild import UNKNOWN_SOURCE, rebuild_command
 from .check import KINDS, check_files
@@ -104,11 +105,12 @@ def _write_files(args: argparse.Namespace, layers: "list[AttentionSpec]") -> dic
     return {**lines, "environment": variables, "command": rebuild_command(variables)}
 
 
-def _print_report(report: dict[str, Any]) -> None:
+def _print_report(report: dict[str, Any], choice: Choice) -> None:
     served = f"{report['served']} of {report['attention_layers']} attention layers"
     _print_lines(f"Quire serves {served} of {report['model']}:", report["layers"])
     gaps = report["gaps"]
     _print_lines(f"This build {'does not cover the model:' if gaps else 'covers the model.'}", gaps)
+    print(choice)
     if report["assumes"]:
         print(report["assumes"])
     if not (command := report["command"]):
@@ -122,10 +124,12 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _configure(args: argparse.Namespace) -> int:
-    from . import coverage  # Loads torch, which --check and --help do without.
+    # This loads torch, which --check and --help do without.
+    from ...engine.dry_run.gaps import installed_gaps
 
     found = model.ask_vllm(args)
-    gaps = [] if found.refusal else coverage.installed_gaps(found.layers)
+    gaps = [] if found.refusal else installed_gaps(found.layers)
+    choice = found.auto(gaps)
     report = {
         "model": args.model,
         "layers": list(dict.fromkeys(map(_describe, found.layers))),
@@ -134,6 +138,7 @@ def _configure(args: argparse.Namespace) -> int:
         "covered": not gaps and not found.refusal,
         "gaps": gaps,
         "refusal": found.refusal or None,
+        "auto": {"backend": choice.backend, "reason": choice.reason},
         "assumes": found.assumes or None,
         **{kind: [] for kind in KINDS},
         "environment": {},
@@ -144,9 +149,11 @@ def _configure(args: argparse.Namespace) -> int:
         report |= _write_files(args, layers)
     if args.json:
         print(json.dumps(report, indent=2))
+    elif found.refusal:
+        print(choice)
     found.raise_refusal(args.model)
     if not args.json:
-        _print_report(report)
+        _print_report(report, choice)
     return int(bool(gaps))
 
 

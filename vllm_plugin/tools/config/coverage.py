@@ -1,15 +1,12 @@
-"""Which variants a model's layers need, and whether a build holds them."""
+"""Which variants a model's layers need."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-
 from ...catalog.config_file import V
-from ...catalog.selection import Kernel, needed_decode, needed_latent, needed_prefill, select
-from ...core.spec import MAX_LENGTH, AttentionSpec
+from ...catalog.selection import needed_decode, needed_latent, needed_prefill
+from ...core.spec import AttentionSpec
 from ...engine.dry_run.report import MaskSpec
-from ...runtime import device
 
 
 def _fewest(needs: Iterable[V]) -> list[V]:
@@ -42,23 +39,3 @@ def minimal(layers: Sequence[AttentionSpec]) -> dict[str, list[Any]]:
 
 def minimal_dtypes(layers: Sequence[AttentionSpec]) -> list[str]:
     return sorted({layer.dtype_entry for layer in layers})
-
-
-def gaps(kernels: Sequence[Kernel], layers: Sequence[AttentionSpec]) -> list[str]:
-    """Why PyTorch would serve a decode step or a long prompt. Empty if it never would."""
-    found = (
-        select(kernels, layer, queries).gap
-        for layer in layers
-        for queries in (MAX_LENGTH, 2 if isinstance(layer, MaskSpec) else 1)
-    )
-    return list(dict.fromkeys(filter(None, found)))
-
-
-def installed_gaps(layers: Sequence[AttentionSpec]) -> list[str]:
-    """Of this build on the first GPU or, with none, on a GPU that runs all of it."""
-    if torch.cuda.is_available():
-        gpu = device.device_at(torch.device("cuda:0"))
-        return [gpu.gap] if gpu.gap else gaps(gpu.kernels, layers)
-    if module := device.extension():
-        return gaps(device.compiled_kernels(module), layers)
-    return ["Quire was installed without kernels"]

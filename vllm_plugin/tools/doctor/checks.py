@@ -16,7 +16,7 @@ from ...builder.toolkit import find_toolkit
 from ...catalog.selection import Kernel
 from ...catalog.variants import LatentVariant
 from ...core import settings
-from ...engine import NAME, VARIABLE
+from ...engine import AUTO, NAME, VARIABLE
 from ...engine.compatibility import REMEDY, VLLM_SERIES, vllm_age
 from ...runtime.device import compiled_kernels, device_at, extension
 from ..rebuild import rebuild_command
@@ -157,6 +157,8 @@ def plugin() -> Result:
     backend = os.environ.get(VARIABLE, "").strip()
     if backend.upper() == NAME:
         return Result("ok", f"selected by {VARIABLE}")
+    if backend.upper() == AUTO:
+        return Result("ok", f"offered by {VARIABLE}; `quire config MODEL` says who would serve")
     return Result(
         "note",
         f"installed, but not selected: {VARIABLE} is {backend or 'not set'}",
