@@ -1,9 +1,11 @@
 """What a scrape gives with no answer from workers."""
 
 import asyncio
+import os
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_plugin.engine import auto
@@ -44,7 +46,7 @@ def test_a_sleeping_engine_gives_the_last_counts_in_silence_and_a_dead_one_warns
     assert on_cpu(scrape_awake_then_checkpointed) == [({7}, 0), ({7}, 0), ({7}, 1)]
 
 
-def scrape_after_choosing(folder, choice):
+def scrape_after_choosing(folder, choice, variables):
     import vllm.entrypoints.launchers.launcher  # noqa: F401  As `vllm serve` has.
     from fastapi import FastAPI
     from fastapi.testclient import TestClient
@@ -54,13 +56,16 @@ def scrape_after_choosing(folder, choice):
     with mock.patch.object(auto, "choose", return_value=choice):
         for _ in range(2):
             EngineArgs(str(folder), attention_backend="QUIRE_AUTO").create_engine_config()
-    attach_router(app := FastAPI())
-    return TestClient(app).get("/metrics").text
+    with mock.patch.dict(os.environ, variables):
+        attach_router(app := FastAPI())
+        return TestClient(app).get("/metrics").text
 
 
-def test_metrics_say_why_quire_auto_left_a_model_to_vllm(on_cpu, saved):
+@pytest.mark.parametrize("servers", ["one", "several"])
+def test_metrics_say_why_quire_auto_left_a_model_to_vllm(on_cpu, saved, tmp_path, servers):
+    variables = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)} if servers == "several" else {}
     reason = 'the model "a\\b}"\n# has none'
-    text = on_cpu(scrape_after_choosing, saved("llama")[0], auto.Choice(False, reason))
+    text = on_cpu(scrape_after_choosing, saved("llama")[0], auto.Choice(False, reason), variables)
     samples = [each for family in text_string_to_metric_families(text) for each in family.samples]
     ours = [each[:3] for each in samples if each.name.startswith("quire:")]
     assert ours == [("quire:auto_choice", dict(backend="default", reason=reason), 1)]

@@ -5,9 +5,11 @@ Prometheus's multiprocess mode would change vLLM's own metrics, and stops at the
 """
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
+from weakref import WeakSet
 
 from prometheus_client.registry import Collector
 
@@ -31,20 +33,25 @@ def in_server() -> bool:
     return "vllm.entrypoints.launchers.launcher" in sys.modules
 
 
-def join_registry(collector: Collector) -> None:
-    """Before the app is built. With several API servers, each makes a registry of its own then."""
-    route: Any = import_module("vllm.entrypoints.serve.instrumentator.metrics")
-    get = route.get_prometheus_registry
-    joined: set[object] = set()
+def _joining(make: Callable[[], Any], collector: Collector) -> Callable[[], Any]:
+    joined: WeakSet[Any] = WeakSet()
 
-    def get_prometheus_registry() -> Any:
-        registry = get()
-        if registry not in joined:
+    def make_and_join() -> Any:
+        if (registry := make()) not in joined:
             registry.register(collector)
             joined.add(registry)
         return registry
 
-    route.get_prometheus_registry = get_prometheus_registry
+    return make_and_join
+
+
+def join_registry(collector: Collector) -> None:
+    """Before the app is built. With several API servers, each makes a registry of its own then,
+    and the library that serves the route makes yet another for each scrape."""
+    route: Any = import_module("vllm.entrypoints.serve.instrumentator.metrics")
+    route.get_prometheus_registry = _joining(route.get_prometheus_registry, collector)
+    library: Any = import_module("prometheus_fastapi_instrumentator.instrumentation")
+    library.CollectorRegistry = _joining(library.CollectorRegistry, collector)
 
 
 @cache
