@@ -52,7 +52,7 @@ def server(model, environment, log, *flags):
             families = text_string_to_metric_families(response.read().decode())
         return [sample for family in families for sample in family.samples]
 
-    ask.scrape = scrape
+    ask.scrape, ask.url = scrape, url
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
