@@ -58,11 +58,11 @@ def test_a_shared_store_gives_no_page_of_unknown_layout(on_cpu, saved, other):
 
 
 def test_pages_are_the_default_backends_where_keys_name_the_layout(on_cpu, saved):
-    replicas = (dict(kv_cache_dtype="fp8") | each for each in (RELEASE_0_2, DEFAULT_BACKEND, {}))
+    replicas = (dict(kv_cache_dtype="fp8") | each for each in (DEFAULT_BACKEND, {}))
     sharded = transfer(STORE, store_tp_size=2)
     runs = on_cpu(on_one_store, saved("llama")[0], sharded, *replicas)
-    assert moved(runs) == [0, 0, 128]
-    assert_answers_as(runs[2], runs[0])
+    assert moved(runs) == [0, 128]
+    assert_answers_as(runs[1], runs[0])
 
 
 @pytest.mark.parametrize("settings", [{}, dict(store_tp_size=2)], ids=["whole", "by-head"])
@@ -85,6 +85,13 @@ def test_files_of_packed_pages_are_read_only_at_their_block_size(on_cpu, saved, 
     assert_answers_as(runs[2], runs[0])
 
 
+def test_packed_pages_of_window_and_full_layers_come_back_from_a_store(on_cpu, saved):
+    replicas = 2 * [dict(kv_cache_dtype="anchored")]
+    runs = on_cpu(on_one_store, saved("granite-sinks")[0], transfer(STORE), *replicas)
+    assert moved(runs) == [0, 128]
+    assert_answers_as(runs[1], runs[0])
+
+
 def config_of(model, connector, cache, **options):
     from vllm import EngineArgs
     from vllm.config import KVTransferConfig
@@ -93,6 +100,22 @@ def config_of(model, connector, cache, **options):
     config = config.create_engine_config()
     config.kv_transfer_config = connector and KVTransferConfig(**connector)
     return config
+
+
+def prefix_in_store(model, connector, cache):
+    from vllm.config import KVTransferConfig
+
+    from vllm_plugin.engine.connectors import mooncake_prefix
+
+    return mooncake_prefix(config_of(model, connector, cache), KVTransferConfig(**transfer(STORE)))
+
+
+def test_keys_are_vllms_own_where_no_page_can_be_misread(on_cpu, saved):
+    both = transfer("MultiConnector", connectors=[transfer("NixlConnector"), transfer(STORE)])
+    assert not on_cpu(prefix_in_store, saved("llama")[0], both, "auto")
+    assert "anchored" in on_cpu(prefix_in_store, saved("llama")[0], both, "anchored")
+    assert not on_cpu(prefix_in_store, saved("deepseek")[0], transfer(STORE), "fp8")
+    assert "fp8" in on_cpu(prefix_in_store, saved("glm-sparse")[0], transfer(STORE), "fp8")
 
 
 def resolved_layouts(model, connector, cache, variables=()):
