@@ -5,10 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
+from vllm_plugin.core.formats import VLLM_FORMATS
+
 from . import jobs, models, mooncake
 
 PROMPTS = models.prompts(150)
-STORE, PACKED = "MooncakeStoreConnector", ["anchored", "nvfp4"]
+STORE = "MooncakeStoreConnector"
+PACKED = [name for name, format in VLLM_FORMATS.items() if not format.rows]
 
 
 def transfer(connector, permute=False, checksum=False, **settings):
@@ -214,17 +217,18 @@ def test_of_vllms_connectors_only_these_are_refused_packed_pages(on_cpu, saved):
     assert on_cpu(refused_connectors, saved("llama")[0]) == expected
 
 
-def through_nixl(cache, sender, receiver):
+def through_nixl(model, cache, sender, receiver):
     """Each side is its tensor parallelism and block size. Moves one page as NIXL's worker does, and
-    returns the receivers' pages with those that they would have written themselves."""
+    returns whether the receivers then hold what they would have written themselves."""
+    from vllm.config import set_current_vllm_config
     from vllm.distributed.kv_transfer.kv_connector import utils
     from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
-    from vllm_plugin import anchored_views, nvfp4_views, write_kv_cache
+    from vllm_plugin import cache_views, write_kv_cache
     from vllm_plugin.engine.backend import QuireBackend
 
     keys, values = torch.randn(2, 128, 4, 64, generator=torch.Generator().manual_seed(0))
-    dtype = torch.uint8 if cache == "nvfp4" else torch.int8
+    dtype = getattr(torch, VLLM_FORMATS[cache].torch_dtype)
     sizes = dict(head_size=64, dtype=dtype, kv_quant_mode=get_kv_quant_mode(cache))
 
     def ranks(count, tokens):
@@ -232,12 +236,13 @@ def through_nixl(cache, sender, receiver):
         spec, pages = QuireBackend.customize_spec(spec), []
         for k, v in zip(keys.chunk(count, 1), values.chunk(count, 1), strict=True):
             page = torch.zeros(1, spec.num_heads, tokens, spec.state_content_bytes, dtype=dtype)
-            *data, scales = nvfp4_views(page) if cache == "nvfp4" else anchored_views(page, 64)
+            *data, scales = cache_views(cache, page, 64)
             write_kv_cache(k[:tokens], v[:tokens], *data, torch.arange(tokens), block_scales=scales)
             pages.append(page)
         return spec.slice_for_tp_transfer(utils.byte_view(page)), torch.stack(pages).flatten(1)
 
-    (theirs, sent), (ours, expected) = ranks(*sender), ranks(*receiver)
+    with set_current_vllm_config(config_of(model, None, cache)):
+        (theirs, sent), (ours, expected) = ranks(*sender), ranks(*receiver)
     if utils.view_block_size_ratio(ours, theirs) != 1:
         return "NIXL joins the pages as rows"
     received = torch.zeros_like(expected)
@@ -251,14 +256,14 @@ def through_nixl(cache, sender, receiver):
 
 @pytest.mark.parametrize("cache", PACKED)
 @pytest.mark.parametrize(("sender", "receiver"), [(1, 2), (4, 2), (2, 2)])
-def test_packed_pages_cross_unlike_tensor_parallelism(on_cpu, cache, sender, receiver):
-    assert on_cpu(through_nixl, cache, (sender, 64), (receiver, 64)) is True
+def test_packed_pages_cross_unlike_tensor_parallelism(on_cpu, saved, cache, sender, receiver):
+    assert on_cpu(through_nixl, saved("llama")[0], cache, (sender, 64), (receiver, 64)) is True
 
 
 @pytest.mark.parametrize("cache", PACKED)
-def test_packed_pages_are_not_joined_into_larger_ones(on_cpu, cache):
+def test_packed_pages_are_not_joined_into_larger_ones(on_cpu, saved, cache):
     with pytest.raises(NotImplementedError, match=f"{cache} pages of --block-size 128"):
-        on_cpu(through_nixl, cache, (1, 64), (1, 128))
+        on_cpu(through_nixl, saved("llama")[0], cache, (1, 64), (1, 128))
 
 
 def with_a_layer_of_its_own(model, **options):
