@@ -10,6 +10,7 @@ from loads import DEFAULT, Engine, Load, Request, warm_up
 from probe import Probe, Profile
 from scores import Figures
 
+from vllm_plugin.core.skimming import SKIM_COUNTS, shares_read
 from vllm_plugin.engine import NAME
 
 _RESET_TRIES = 50
@@ -53,7 +54,8 @@ class Replayer:
         start = perf_counter()
         answers = [answer for step in self._steps(load, prompts) for answer in step]
         seconds = perf_counter() - start
-        seen, read = (now - then for now, then in zip(self._key_counts(), before, strict=True))
+        counts = zip(self._key_counts(), before, strict=True)
+        seen, read, *skimmed = (now - then for now, then in counts)
 
         times = [answer.metrics for answer in answers]
         gaps = [
@@ -71,6 +73,7 @@ class Replayer:
             preemptions=sum(each.num_preemptions for each in times),
             cache_hits=cached / sum(request.length for request in load.requests),
             keys_read=read / seen if seen else None,
+            skim_keys_read=shares_read(skimmed),
             compiles=self._ask("take_compiles"),
         )
 
@@ -95,12 +98,13 @@ class Replayer:
     def _ask(self, method: str, *arguments: object) -> Any:
         return self._llm.collective_rpc(method, args=arguments)[0]
 
-    def _key_counts(self) -> tuple[int, int]:
+    def _key_counts(self) -> list[int]:
+        names = "keys_seen", "keys_read", *SKIM_COUNTS
         if not self._quire:
-            return 0, 0
+            return [0] * len(names)
         sleep(0.1)  # They reach the host in the empty step that follows the last request.
         counts = self._ask("quire_counts")
-        return counts["keys_seen"], counts["keys_read"]
+        return [counts[name] for name in names]
 
     def _prompts(self, load: Load) -> Any:
         return load.prompts(self._config.model_config.get_vocab_size())

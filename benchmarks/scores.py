@@ -20,6 +20,7 @@ class Figures(TypedDict):
     preemptions: NotRequired[int]
     cache_hits: NotRequired[float]  # The share of prompt tokens found in the prefix cache.
     keys_read: NotRequired[float | None]  # Of those that the requests see, by Quire's counters.
+    skim_keys_read: NotRequired[dict[str, float]]  # The same, of skimmed prompts and decodes.
     compiles: NotRequired[int]  # Kernels compiled during the run, which spoil it.
     all_tokens_per_s: NotRequired[list[float]]  # The other figures are the median run's.
     report: NotRequired[dict[str, Any]]  # Of `vllm bench serve`.
@@ -153,6 +154,9 @@ def render(results: Results) -> str:
                     cell(each.get("preemptions"), "d"),
                 ]
             )
+            if shares := each.get("skim_keys_read"):
+                read = ", and ".join(f"{kind}s read {x:.1%}" for kind, x in shares.items())
+                notes.append(f"{row['load']}, {name}: of their keys, skimmed {read}")
             if count := each.get("compiles"):
                 notes.append(f"{row['load']}, {name}: its time includes compiling {count} kernels")
     header = ["Load", "Engine", "Backend", "Tokens/s", *(f"Over {peer}" for peer in peers)]

@@ -46,6 +46,8 @@ class LLM:
         if method == "only_write_the_cache":
             self.log("fill", *args)
         counts = {"keys_seen": 4 * self.keys + 7, "keys_read": self.keys}
+        counts |= {"skim_prompt_keys_seen": 9, "skim_prompt_keys_read": 3}
+        counts |= {"skim_decode_keys_seen": 10 * self.keys + 7, "skim_decode_keys_read": self.keys}
         return [{"attention_backends": [self.name], "quire_counts": counts}.get(method, 0)]
 
     def reset_prefix_cache(self):
@@ -117,6 +119,8 @@ def test_a_client_sends_a_sessions_turns_in_order_and_then_takes_the_next_sessio
     figures = results["rows"][0]["engines"]["quire:skim"]
     assert (figures["first_token_ms"], figures["per_token_ms"]) == (2000, 1000)
     assert (figures["cache_hits"], figures["keys_read"]) == (0.25, 0.25)
+    assert figures["skim_keys_read"] == {"decode": 0.1}
+    assert "quire:skim: of their keys, skimmed decodes read 10.0%" in scores.render(results)
 
 
 def test_full_has_as_many_contexts_as_the_cache_holds_and_only_their_filling_skips_the_model(run):

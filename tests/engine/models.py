@@ -115,13 +115,14 @@ UNSERVED = {
 }
 # Ranks share out the context only if they would otherwise hold the same KV head.
 SHARDED = {"one-kv-head": like(hf.LlamaConfig, num_key_value_heads=1)}
+UNGROUPED = {"no-gqa": like(hf.LlamaConfig, num_key_value_heads=4)}
 
 
 def make(style, folder):
     """Save the model in `folder`, and return it as transformers runs it."""
     torch.manual_seed(0)
     auto = hf.AutoModel if style in (*ENCODERS, "bert-512") else hf.AutoModelForCausalLM
-    config = (DECODERS | ENCODERS | LATENT | SHARDED | UNSERVED)[style]()
+    config = (DECODERS | ENCODERS | LATENT | SHARDED | UNSERVED | UNGROUPED)[style]()
     model = auto.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):

@@ -18,6 +18,8 @@ import torch
 import transformers as hf
 from prometheus_client.parser import text_string_to_metric_families
 
+from vllm_plugin.core.skimming import SKIM_COUNTS
+
 QUESTIONS = ["What is the capital of France?", "Name three colours. " * 20]
 TOKENS = 12
 SMALL = ["--max-model-len=512", "--max-num-seqs=8", "--max-num-batched-tokens=64"]
@@ -109,6 +111,7 @@ def test_flag_serves_transformers_tokens_until_a_bad_id(real_model, environment,
         assert_a_bad_id_stops_it(process, ask, order, 1 << 30, log)
     assert log.read_text().count("serves 30 of 30 attention layers with") == 1
     counters = ("fallback_calls", "index_faults", "keys_seen", "keys_read", "saturated_values")
+    counters += SKIM_COUNTS
     zeros = dict.fromkeys(["hopper", "portable", "other", *(f"{n}_total" for n in counters)], 0)
     assert before == zeros | {"torch": 30}
     calls = after["fallback_calls_total"]  # In a step, each layer writes and attends.

@@ -11,6 +11,7 @@ STRIP_KEYS = {"prefill": 64, "decode": 16}
 CERTAIN = 4096  # Chances are whole numbers, out of this.
 MAX_HEAD_SIZE = 256
 COUNTED = ("prompt", "decode")  # `skim_counts` has the keys seen and the keys read of each.
+SKIM_COUNTS = tuple(f"skim_{kind}_keys_{what}" for kind in COUNTED for what in ("seen", "read"))
 
 
 def shares_read(counts: Sequence[float]) -> dict[str, float]:

@@ -10,6 +10,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.utils.torch_utils import PIN_MEMORY
 
+from ..core.skimming import SKIM_COUNTS
 from ..runtime.device import Device
 from . import coverage
 from .layers import quire_layers
@@ -22,8 +23,8 @@ class Counters:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._live = torch.zeros(3, dtype=torch.int64, device=device.place)
-        self._copy = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=PIN_MEMORY)
+        self._live = torch.zeros(7, dtype=torch.int64, device=device.place)
+        self._copy = torch.zeros(7, dtype=torch.int64, device="cpu", pin_memory=PIN_MEMORY)
         self._copied_at = 0.0
         self._fallback_calls = 0
         self._tiers: Counter[str] = Counter()
@@ -41,7 +42,9 @@ class Counters:
         for layer in quire_layers(config).values():
             layer.impl.key_counts = self._live[:2]
             if layer.impl.quantised:
-                layer.impl.saturated = self._live[2:]
+                layer.impl.saturated = self._live[2:3]
+            if layer.impl.format.skims:
+                layer.impl.skim_counts = self._live[3:]
 
     @contextmanager
     def warming_up(self, config: VllmConfig) -> Iterator[None]:
@@ -60,11 +63,12 @@ class Counters:
             self._copied_at = now
 
     def read(self) -> dict[str, Any]:
-        seen, read, saturated = self._copy.tolist()
+        seen, read, saturated, *skimmed = self._copy.tolist()
         return {
             "layers": dict(self._tiers),
             "fallback_calls": self._fallback_calls,
             "keys_seen": seen,
             "keys_read": read,
             "saturated_values": saturated,
+            **dict(zip(SKIM_COUNTS, skimmed, strict=True)),
         }

@@ -1,5 +1,7 @@
 """One attention layer: write its cache, and run the step's plan over it."""
 
+import math
+import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,9 +17,9 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionMetadata, Attentio
 from ..api.attention import Plan, run_attention, workspace_bytes
 from ..api.cache import Views, cache_views, write_kv_cache
 from ..core.formats import VLLM_FORMATS
-from ..core.spec import AttentionSpec, dtype_of, format_of
+from ..core.spec import MAX_LENGTH, AttentionSpec, dtype_of, format_of
 from . import context_parallel
-from .layers import Served, drafters_share, quire_layers
+from .layers import Served, cache_groups, drafters_share, quire_layers, reuse_keys
 from .masks import Sight
 
 
@@ -32,6 +34,7 @@ class QuireMetadata(AttentionMetadata):
 
 class QuireImpl(Served, AttentionImpl[QuireMetadata]):
     supports_dcp = can_return_lse_for_decode = True
+    seed = max_keys = 0  # See `meet`.
     chunk_lookback = -1  # See patches/models/rnj1.py.
 
     def __init__(
@@ -84,6 +87,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
                 "layers that share a cache": kv_sharing_target_layer_name,
                 "several KV heads on a rank": self.num_kv_heads > 1,
                 "batch invariance": spec.batch_invariant,
+                f"--kv-cache-dtype {self.format.name}": self.format.skims,
             }
             context_parallel.refuse(unsupported)
 
@@ -91,10 +95,19 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
         # One for each part. Text, because a spec would be hashed and compared in every call.
         self.kinds: list[str] = []
 
+    def meet(self, layer: Attention) -> None:
+        """Take from the layer what vLLM does not tell its impl."""
+        self.seed = zlib.crc32(layer.layer_name.encode()) >> 1
+        # A window or a chunk bounds what a query sees, and sharding what a rank holds.
+        longest = getattr(layer, "attention_chunk_size", self.config.model_config.max_model_len)
+        roomy = self.quantised and self.window is None
+        self.max_keys = min(-(-longest // self.dcp_world_size), MAX_LENGTH) if roomy else 0
+
     def parts(self, head_size_v: int, block_size: int, causal: bool) -> list[AttentionSpec]:
         """The layer's spec or, if it is sharded, those of its context and of its new keys."""
         # vLLM's window counts the query's own key, and looks both ways without a causal mask.
         reach = -1 if self.window is None else self.window - 1
+        tokens = min(self.config.scheduler_config.max_num_batched_tokens, MAX_LENGTH)
         spec = AttentionSpec(
             num_heads=self.num_heads,
             num_kv_heads=self.num_kv_heads,
@@ -106,6 +119,9 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             causal=causal,
             window=(reach, -1 if causal else reach),
             sinks=self.sinks is not None,
+            max_seqlen_k=self.max_keys,
+            max_seqlen_q=tokens if self.max_keys else 0,
+            reuse_keys=math.gcd(block_size, reuse_keys(self.config)) if self.format.skims else 0,
         )
         if not self.sharded:
             return [spec]
@@ -144,7 +160,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
                 "Quire quantises its output only to FP8, and not under context parallelism"
             )
         if attn_metadata is None:  # vLLM is measuring how much memory is left for the cache.
-            self._reserve_workspace(layer, output.device)
+            self._reserve_workspace(output.device)
             return output.zero_()
 
         if self.sharded:
@@ -175,6 +191,7 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             k_descale=layer._k_scale if self.quantised else None,
             v_descale=layer._v_scale if self.quantised else None,
             block_scales=block_scales,
+            seed=self.seed,
         )
         return output
 
@@ -234,18 +251,29 @@ class QuireImpl(Served, AttentionImpl[QuireMetadata]):
             self._kv_view_cache = kv_cache, views
         return self._kv_view_cache[1]
 
-    def _reserve_workspace(self, layer: Attention, device: torch.device) -> None:
-        """Hold this layer's share of a workspace, until the builder allocates the real one.
+    def _reserve_workspace(self, device: torch.device) -> None:
+        """Have every layer hold its share of a workspace, until the builders allocate them.
 
-        Builders are made after the cache is sized, one per group and microbatch. vLLM makes its
-        groups as large as the rarest sort of layer allows.
+        Builders are made after the cache is sized, one per group and microbatch. Each has a
+        workspace for every kind of layer in its group.
         """
         if self.kinds or self.reserved is not None:
             return
-        layers = quire_layers(self.config, sort=QuireImpl).values()
-        sorts = Counter((each.attn_type, each.sliding_window) for each in layers)
-        block_size = self.config.cache_config.block_size
-        size = sum(self.workspace_sizes(layer.head_size_v, block_size, device))
-        size *= max(1, self.config.parallel_config.num_ubatches)
-        share = size // min(sorts.values()) + drafters_share(self.config, self, size)
-        self.reserved = torch.empty(share, dtype=torch.uint8, device=device)
+        config, block_size = self.config, self.config.cache_config.block_size
+        groups, kinds = cache_groups(config), {}
+        for name, layer in quire_layers(config, sort=QuireImpl).items():
+            if layer.impl.kinds:
+                continue
+            layer.impl.meet(layer)
+            group = groups.get(layer.kv_sharing_target_layer_name or name)
+            kinds[layer] = (
+                group,
+                type(layer),
+                *layer.impl.parts(layer.head_size_v, block_size, True),
+            )
+        sharers = Counter(kinds.values())
+        for layer, kind in kinds.items():
+            size = sum(layer.impl.workspace_sizes(layer.head_size_v, block_size, device))
+            size *= max(1, config.parallel_config.num_ubatches)
+            share = size // sharers[kind] + drafters_share(config, layer.impl, size)
+            layer.impl.reserved = torch.empty(share, dtype=torch.uint8, device=device)

@@ -58,6 +58,7 @@ class QuireMetadataBuilder(AttentionMetadataBuilder[QuireMetadata]):
         self.context: ContextLengths | None = None
         for layer in quire_layers(vllm_config, layer_names).values():
             impl = layer.impl
+            impl.meet(layer)
             if not impl.format.rows:
                 _check_pages_are_runs(vllm_config, impl.format.name)
             shape = layer.head_size_v, kv_cache_spec.block_size

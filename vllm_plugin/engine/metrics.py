@@ -16,6 +16,10 @@ _COUNTERS = {
     "index_faults": "Bad indices that a kernel met. The first stops the engine.",
     "keys_seen": "Keys that the requests of each plan see.",
     "keys_read": "Keys that are read for them, a shared prefix counting once.",
+    "skim_prompt_keys_seen": "Keys that skimmed prompts see, for each token, KV head and layer.",
+    "skim_prompt_keys_read": "Those of them that are read.",
+    "skim_decode_keys_seen": "Keys that skimmed decodes see, for each token, KV head and layer.",
+    "skim_decode_keys_read": "Those of them that are read.",
     "saturated_values": "Values that were too large for a quantised cache.",
 }
 _LABELS = "model_name", "engine", "rank"

@@ -46,6 +46,7 @@ class Planner:
             workspace=self.workspace if requests <= self.max_requests else None,
             page_limit=self.impl.page_limit,
             key_counts=self.impl.key_counts,
+            skim_counts=self.impl.skim_counts,
         )
         self._last = inputs, plan
         return plan

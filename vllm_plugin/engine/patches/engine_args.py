@@ -39,6 +39,7 @@ def apply() -> None:
 
                 serve_http.apply()
                 drafters.choose_backend(config)
+            _pass_variables_to_workers()
         elif (name := getattr(self, "kv_cache_dtype", None)) in CUSTOM_FORMATS:
             raise ValueError(
                 f"only Quire reads the {name} cache: add --attention-backend {NAME}, "
@@ -60,6 +61,13 @@ def _offer(args: Any) -> bool:
     except Exception as error:  # vLLM may well start without it.
         logger.warning("/metrics will not show this choice: %s", error)
     return choice.quire
+
+
+def _pass_variables_to_workers() -> None:
+    """Local workers inherit every variable, and Ray's only those that vLLM is told to copy."""
+    name = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+    prefixes = [*os.environ.get(name, "").split(","), "QUIRE_"]
+    os.environ[name] = ",".join(dict.fromkeys(filter(None, prefixes)))
 
 
 def _prepare() -> None:
