@@ -47,7 +47,7 @@ def test_it_scores_as_transformers_does_and_ranks_the_formats(tmp_path, capsys):
     assert (plain["windows"], plain["divergence"], plain["change"]) == (2, 0, 0)
     assert plain["perplexity"] == pytest.approx(expected, rel=0.005)
     held = {name: round(row["tokens_held"], 2) for name, row in found.items()}
-    assert held == {"fp8_e4m3": 2, "fp8_e5m2": 2, "nvfp4": 3.56, "anchored": 2.84}
+    assert held == {"fp8_e4m3": 2, "fp8_e5m2": 2, "nvfp4": 3.56, "anchored": 2.84, "skim": 2.84}
     assert 0 < found["fp8_e4m3"]["divergence"] < found["fp8_e5m2"]["divergence"]
     assert 0 < found["anchored"]["divergence"] < found["nvfp4"]["divergence"]
 
@@ -57,10 +57,8 @@ def test_only_a_windows_end_is_scored_and_as_decodes_after_a_chunked_prompt(
 ):
     model, window, plans = save(tmp_path), torch.tensor([TOKENS]), []
 
-    def plan(spec, cu_seqlens_q, max_seqlen_q, *, seqused_k, key_counts):
-        """Counts as the kernels would if decodes read a quarter of their keys."""
+    def plan(spec, cu_seqlens_q, max_seqlen_q, *, seqused_k, skim_counts):
         plans.append((cu_seqlens_q.diff().tolist(), seqused_k.tolist()))
-        key_counts += seqused_k.sum() * torch.tensor([4, 1 if max_seqlen_q == 1 else 4])
         return real(spec, cu_seqlens_q, max_seqlen_q, seqused_k=seqused_k)
 
     real = attention.plan_attention
@@ -74,7 +72,39 @@ def test_only_a_windows_end_is_scored_and_as_decodes_after_a_chunked_prompt(
         loss = model(window, labels=window.where(torch.arange(100) > 90, -100)).loss
     assert found["unquantised"]["perplexity"] == pytest.approx(float(loss.exp()), rel=0.01)
     for row in found.values():
-        assert (row["prompt_keys_read"], row["decode_keys_read"], row["tasks"]) == (1, 0.25, {})
+        assert (row["prompt_keys_read"], row["decode_keys_read"], row["tasks"]) == (1, 1, {})
+
+
+def test_each_multiplier_has_a_row_with_the_share_of_keys_that_it_read(
+    tmp_path, capsys, monkeypatch
+):
+    save(tmp_path)
+    (tmp_path / "text").write_text(" ".join(map(str, TOKENS * 9)))
+    run, calls = attention.run_attention, []
+
+    def record(plan, *args, seed, **options):
+        calls.append((seed, plan.spec.max_seqlen_k, plan.batch.seqused_k.tolist()))
+        return run(plan, *args, seed=seed, **options)
+
+    monkeypatch.setattr(attention, "run_attention", record)
+    monkeypatch.setattr(attention, "_DECODE_KEYS", 2000)
+    flags = ["--questions", "0", "--scored", "4", "--cache", "anchored"]
+    found = rows(capsys, tmp_path, *flags, "--skim", "0", "--skim", "8", "--skim", "1e2")
+    assert list(found) == ["unquantised", "anchored", "skim x0", "skim x8", "skim x100"]
+    assert found["skim x0"] == found["anchored"] | {"cache": "skim x0"}
+    assert found["skim x8"]["divergence"] != found["anchored"]["divergence"]
+    for kind in ("prompt_keys_read", "decode_keys_read"):
+        assert 0.3 < found["skim x100"][kind] < found["skim x8"][kind] < found["skim x0"][kind] == 1
+    steps = [(895, [895]), (2000, [896, 897]), (2000, [898, 899])]
+    assert calls[-6:] == [(seed, *step) for seed in (0, 1) for step in steps]
+
+
+def test_requests_that_were_not_skimmed_count_as_read():
+    batch = attention.Batch([], [attention.Request([], [1], [1])], 16, torch.device("cpu"))
+    batch.keys_seen = [100, 100]
+    batch.skim_counts += torch.tensor([[90, 30, 14, 7], [0, 0, 50, 5]])
+    assert batch.take_key_counts().tolist() == [[104, 37], [100, 55]]
+    assert not batch.take_key_counts().any()
 
 
 def test_each_request_of_a_batch_gives_what_it_gives_alone(tmp_path):

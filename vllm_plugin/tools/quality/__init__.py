@@ -61,6 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=QUANTISED_FORMATS,
         help="only this format; may be repeated (default: all that fit the model)",
     )
+    add(
+        "--skim",
+        type=at_least(0, float),
+        action="append",
+        metavar="X",
+        help="a row for the skim cache with QUIRE_SKIM=X; may be repeated",
+    )
     add("--block-size", type=int, default=64, metavar="N", help="tokens per page (default: 64)")
     add(
         "--dtype",

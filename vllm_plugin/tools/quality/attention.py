@@ -1,7 +1,7 @@
 """One layer's attention over a real cache, in the calls that a server would make."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -14,6 +14,9 @@ from ...core.spec import AttentionSpec
 from ..pages import empty_cache
 
 CHUNK = 8192  # Prompt tokens in a step, as vLLM's server has on an H100.
+# What finds no room in a workspace is read whole, so a step has no more than its spec asks for.
+_DECODE_KEYS = 1 << 22
+_PROMPT_ENDS = 512  # Each prompt's ends take as much room as so many tokens.
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class Step:
     max_seqlen_q: int
     seqused_k: Tensor
     block_table: Tensor
-    key_counts: Tensor
+    room: tuple[int, int]  # The spec's `max_seqlen_q` and `max_seqlen_k`.
+    keys: int  # That its tokens see, all together.
 
 
 class Batch:
@@ -54,6 +58,9 @@ class Batch:
         self._table = columns + (columns >= shared) * own * torch.arange(len(requests))[:, None]
         self._place = place
         self.steps: list[Step] = []
+        # For prompts and for decodes: the keys seen in layers that skim, and the `skim_counts`.
+        self.keys_seen = [0, 0]
+        self.skim_counts = torch.zeros(2, 4, dtype=torch.int64, device=place)
 
         ids, positions, owners = list(context), list(range(len(context))), [0] * len(context)
         rows: list[list[int]] = [[] for _ in requests]
@@ -75,7 +82,10 @@ class Batch:
                 positions += at
                 owners += [index] * len(at)
             if spans:
-                self._add(decode, spans)
+                _, queries, keys = map(max, zip(*spans, strict=True))
+                most = max(1, _DECODE_KEYS // keys if decode else CHUNK // (queries + _PROMPT_ENDS))
+                for first in range(0, len(spans), most):
+                    self._add(decode, spans[first : first + most])
 
         pages = self._table[owners, [position // block_size for position in positions]]
         self.ids, self.positions = (torch.tensor(x, device=place) for x in (ids, positions))
@@ -96,20 +106,19 @@ class Batch:
                 max_seqlen_q=max(queries),
                 seqused_k=torch.tensor(keys).int().to(self._place),
                 block_table=self._table[owners].int().to(self._place),
-                key_counts=torch.zeros(2, dtype=torch.int64, device=self._place),
+                room=(1, max(_DECODE_KEYS, *keys)) if decode else (CHUNK, max(keys)),
+                keys=sum(n * (2 * end - n + 1) // 2 for _, n, end in spans),
             )
         )
 
     def take_key_counts(self) -> Tensor:
-        """Keys seen and read since the last call, by prompts and then by decodes.
-
-        A plan counts a key once for a request, so a chunk is weighed by its queries.
-        """
-        counts = torch.zeros(2, 2, dtype=torch.float64)
-        for step in self.steps:
-            counts[int(step.decode)] += step.key_counts.cpu() * step.max_seqlen_q
-            step.key_counts.zero_()
-        return counts
+        """Keys seen and read in layers that skim, since the last call, by prompts and then by
+        decodes. Those of a request that was not skimmed were all read."""
+        skimmed, read = self.skim_counts.cpu().view(2, 2, 2).sum(1).unbind(1)
+        seen = torch.tensor(self.keys_seen).maximum(skimmed)  # A tile sees up to its last token.
+        self.keys_seen = [0, 0]
+        self.skim_counts.zero_()
+        return torch.stack([seen, seen - skimmed + read], 1)
 
 
 @dataclass(frozen=True)
@@ -124,34 +133,41 @@ class Layer:
     scale: float | None
     softcap: float
     sinks: Tensor | None
+    seed: int
 
 
-def plan(spec: AttentionSpec, step: Step) -> Plan:
+def plan(spec: AttentionSpec, batch: Batch, step: Step) -> Plan:
     """With no table, so that no prefix is read once for all: each request stands for one that has
     its context to itself, and a key that is not read was really left out."""
+    batch.keys_seen[step.decode] += spec.skims * spec.num_kv_heads * step.keys
     return plan_attention(
-        spec,
+        replace(spec, max_seqlen_q=step.room[0], max_seqlen_k=step.room[1]),
         step.cu_seqlens_q,
         step.max_seqlen_q,
         seqused_k=step.seqused_k,
-        key_counts=step.key_counts,
+        skim_counts=batch.skim_counts[int(step.decode)],
     )
 
 
-def attend(format: Format | None, layer: Layer) -> Tensor:
-    """Writes a cache of this format, or an unquantised one, and attends to what it holds."""
-    spec = layer.spec.with_format(format) if format else layer.spec
+def attend(format: Format | None, layer: Layer, skim: float | None = None) -> Tensor:
+    """Writes a cache of this format, or an unquantised one, and attends to what it holds.
+
+    Skimming is forced: a busy server gains by it where one request alone would be read whole.
+    """
+    spec = replace(layer.spec, skim=layer.spec.skim if skim is None else skim, force_skim=True)
+    spec = spec.with_format(format) if format else spec
     k, v, scales = empty_cache(spec, layer.batch.room, layer.q.device)
     write_kv_cache(layer.k, layer.v, k, v, layer.batch.slots, block_scales=scales)
     out = layer.q.new_empty((*layer.q.shape[:2], spec.head_size_v))
     for step in layer.batch.steps:
         run_attention(
-            *(plan(spec, step), layer.q[step.rows], k, v),
+            *(plan(spec, layer.batch, step), layer.q[step.rows], k, v),
             out=out[step.rows],
             block_table=step.block_table,
             block_scales=scales,
             softmax_scale=layer.scale,
             softcap=layer.softcap,
             sinks=layer.sinks,
+            seed=layer.seed,
         )
     return out

@@ -8,8 +8,8 @@ from ..bench.output import table
 from .scores import BASELINES, Difference, Score
 
 
-def _share(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
+def _share(share: float) -> str:
+    return f"{share:.1%}"
 
 
 def _points(difference: Difference | None) -> str:

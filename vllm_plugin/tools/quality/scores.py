@@ -52,8 +52,8 @@ class Score:
     perplexity: float
     change: float  # Of the perplexity.
     divergence: float  # Mean KL, in nats, of the next token's distribution.
-    prompt_keys_read: float | None  # Their share in the windows; None if no plan counted any.
-    decode_keys_read: float | None
+    prompt_keys_read: float  # Their share in the windows, in the layers that can skim.
+    decode_keys_read: float
     tasks: dict[str, TaskScore]
 
 
@@ -118,7 +118,7 @@ def _sum_up(name: str, cache: Cache, totals: dict[str, _Totals], length: int, sc
     own, windows = totals[name], len(totals[name].losses[TEXT])
     others = {each: totals[each] for each in BASELINES if each in totals and each != name}
     loss, exact = (fmean(each.losses[TEXT]) / scored for each in (own, totals[EXACT]))
-    prompt, decode = (read / seen if seen else None for seen, read in own.keys.tolist())
+    prompt, decode = (read / seen if seen else 1.0 for seen, read in own.keys.tolist())
     tasks = {
         task: TaskScore(
             questions=len(losses),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import count
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ...api.transformers_call import ModelCall
 from ...catalog.variants import QUANTISED_FORMATS
-from ...core.formats import FORMATS, Format
+from ...core.formats import FORMATS, SKIM, Format
 from ...core.spec import AttentionSpec, check_block_size, check_head_size
 from .attention import Batch, Layer, Request, attend
 from .tasks import Sample, Tasks, read_text
@@ -95,12 +96,16 @@ class Subject:
 
         sizes = {each for spec in self.specs for each in (spec.head_size, spec.head_size_v)}
         caches = {}
-        for name in self._args.cache or QUANTISED_FORMATS:
+        skims = {f"{SKIM.name} x{each:g}": each for each in self._args.skim or ()}
+        asked = [*(self._args.cache or ()), *[SKIM.name] * bool(skims)]
+        for name in asked if self._args.cache else QUANTISED_FORMATS:
             format = FORMATS[name]
-            if self._args.cache or not any(each % format.head_step for each in sizes):
+            if name in asked or not any(each % format.head_step for each in sizes):
                 for each in sizes:
                     check_head_size("the model's head size", each, format)
-                caches[name] = Cache(partial(attend, format), size(None) / size(format))
+                held = size(None) / size(format)
+                for row, skim in (skims if format is SKIM and skims else {name: None}).items():
+                    caches[row] = Cache(partial(attend, format, skim=skim), held)
         return caches
 
     def _load(self, kind: Any, **options: object) -> Any:
@@ -141,7 +146,7 @@ class Subject:
     def _forward(
         self, batch: Batch, attend: Callable[[Layer], Tensor], to_head: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        self._batch, self._attend = batch, attend
+        self._batch, self._attend, self._seeds = batch, attend, count()
         head = self._model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: to_head(inputs[0])):
             out = self._model(batch.ids[None], position_ids=batch.positions[None], use_cache=False)
@@ -172,5 +177,6 @@ class Subject:
             scale=options.get("scaling"),
             softcap=options.get("softcap") or 0.0,
             sinks=None if sinks is None else sinks.float(),
+            seed=next(self._seeds),
         )
         return self._attend(layer)[None].to(q.dtype), None
