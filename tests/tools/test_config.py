@@ -143,6 +143,7 @@ def lines(text):
             "16,128,64,T,F,F",
             "bf16:fp8_e4m3",
         ),
+        (LLAMA, "--kv-cache-dtype skim", "128,T,T,F,F,F,F", "16,128,64,T,F,F", "bf16:skim"),
         (GEMMA3, "--language-model-only", "256,T,T,T,F,F,F", "8,256,64,T,T,F", "bf16"),
         (
             GEMMA4,
@@ -269,6 +270,7 @@ def layers_of_a_running_engine(folder):
     from vllm_plugin.engine.layers import quire_layers
 
     options = dict(dtype="bfloat16", load_format="dummy", block_size=16, kv_cache_dtype="fp8")
+    options |= dict(max_model_len=512, max_num_batched_tokens=256)
     with jobs.engine(folder, jobs.Run(), **options) as llm:
         layers = quire_layers(llm.llm_engine.vllm_config).values()
         return len(layers), {spec for layer in layers for spec in layer.impl.specs}
@@ -279,8 +281,9 @@ def test_the_layers_are_those_of_a_running_engine(save, child):
     small = dict(vocab_size=512, vocab_size_per_layer_input=512, hidden_size=128)
     kinds = dict(num_hidden_layers=4, layer_types=2 * ["sliding_attention", "full_attention"])
     folder = save(GEMMA4 | small | kinds | {"intermediate_size": 128, "num_kv_shared_layers": 2})
-    report = child.submit(model.start_dry, [folder, "--block-size=16", "--kv-cache-dtype=fp8"])
-    report = report.result()
+    limits = ["--max-model-len=512", "--max-num-batched-tokens=256"]
+    options = [folder, "--block-size=16", "--kv-cache-dtype=fp8", *limits]
+    report = child.submit(model.start_dry, options).result()
     assert {layer.block_size for layer in report.layers} == {16, 32}
     running = child.submit(layers_of_a_running_engine, folder).result()
     assert (report.served, set(report.layers)) == running

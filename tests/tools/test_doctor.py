@@ -42,7 +42,11 @@ def test_healthy_installation(doctor, capsys):
 
 @pytest.mark.parametrize(
     ("name", "text", "check", "remedy"),
-    [("VLLM_PLUGINS", "other", "plugin", "add quire"), ("QUIRE_TIER", "best", "settings", "unset")],
+    [
+        ("VLLM_PLUGINS", "other", "plugin", "add quire"),
+        ("QUIRE_TIER", "best", "settings", "unset"),
+        ("QUIRE_SKIM", "half", "settings", "unset"),
+    ],
 )
 def test_bad_environment(name, text, check, remedy, doctor, monkeypatch):
     monkeypatch.setenv(name, text)
@@ -129,3 +133,12 @@ def test_self_test_passes_on_every_tier(tier):
     for spec, queries in cases:
         with tier.serving():
             assert self_test.worst_error(tier.device, spec, queries) < self_test.TOLERANCE
+
+
+def test_skimmed_calls_are_held_against_the_keys_that_they_chose(tier, monkeypatch):
+    skimmed = [case for case in self_test.cases(tier.device) if case[0].skims]
+    assert {queries for _, queries in skimmed} == {1, 40}
+    monkeypatch.setattr(self_test.chosen, "bias", lambda *_: torch.zeros(1, 1, 1))
+    with tier.serving():
+        for case in skimmed:
+            assert self_test.worst_error(tier.device, *case) > self_test.TOLERANCE

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.skimming import Choice
+from .. import chosen
 from .case import Case
 
 _ROWS_PER_REQUEST = 64
@@ -66,19 +67,6 @@ class Reference:
         return compare(out[self.rows], self.output)
 
 
-def _strip_weights(case: Case, keys: int, picked: Tensor, choices: list[Choice]) -> Tensor:
-    """For each picked token, head and strip: 1 over its chance if it was read, and otherwise 0."""
-    tokens, strips = picked.tolist(), -(-keys // choices[0].strip_keys)
-    weights = picked.new_zeros((len(tokens), case.spec.num_heads, strips), dtype=torch.float64)
-    for choice in choices:
-        heads = slice(choice.heads.start, choice.heads.stop)
-        for row in (row for row, token in enumerate(tokens) if token in choice.tokens):
-            weights[row, heads].index_copy_(
-                1, choice.strips, (1 / choice.chances.double()).expand(len(choice.heads), -1)
-            )
-    return weights
-
-
 def _attend(case: Case, request: int, picked: Tensor, choices: list[Choice]) -> Tensor:
     spec = case.spec
     queries, keys = case.requests[request]
@@ -91,14 +79,13 @@ def _attend(case: Case, request: int, picked: Tensor, choices: list[Choice]) -> 
     q = q.double() * spec.depth**-0.5
     behind = (keys - queries + picked)[:, None] - torch.arange(first, keys, device=case.place)
     hidden = (behind < 0) | (behind > spec.reach[0])
-    bias = _strip_weights(case, keys, picked, choices).log() if choices else None
 
     outputs = []
     for kv_head in range(spec.num_kv_heads):
         heads = slice(kv_head * spec.group, (kv_head + 1) * spec.group)
         scores = (q[:, heads] @ k[:, kv_head].double().T).masked_fill(hidden[:, None], -math.inf)
-        if bias is not None:
-            scores += bias[:, heads].repeat_interleave(choices[0].strip_keys, -1)[..., :keys]
+        if choices:
+            scores += chosen.bias(choices, picked.tolist(), range(heads.start, heads.stop), keys)
         lse = scores.logsumexp(-1)
         if case.sinks is not None:
             lse = lse.logaddexp(case.sinks[heads].double())

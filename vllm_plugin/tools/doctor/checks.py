@@ -115,10 +115,11 @@ def config_lines() -> Result:
 
 
 def environment() -> Result:
-    names = ("QUIRE_TIER", "QUIRE_NO_FALLBACK", "QUIRE_VALIDATE")
+    names = ("QUIRE_TIER", "QUIRE_SKIM", "QUIRE_NO_FALLBACK", "QUIRE_VALIDATE")
     try:
         settings.best_tier()
-        for name in names[1:]:
+        settings.skim_scale()
+        for name in names[2:]:
             settings.switch(name)
     except ValueError as error:
         return Result("problem", str(error), "correct or unset it")
@@ -174,6 +175,8 @@ def numerics() -> Result:
         error = self_test.worst_error(device, spec, queries)
         if error > self_test.TOLERANCE:
             layer = f"at head size {spec.head_size}"
+            if spec.skims:
+                layer += ", skimmed"
             if spec.latent:
                 layer = f"of {'sparse' if spec.sparse else 'dense'} latent attention"
             return Result(
