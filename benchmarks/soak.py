@@ -1,13 +1,14 @@
 """Keep `vllm serve` with Quire under concurrent chats, and check that it stays sound."""
 
 import argparse
+import json
 import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
 from pathlib import Path
-from pydoc_data.topics import topics
 from statistics import median
 from time import monotonic, sleep
 from typing import Any
@@ -17,6 +18,8 @@ from driver import progress
 from endpoint import Endpoint, started, unwind_on_sigterm
 from loads import QUIRE, Engine
 
+from vllm_plugin.core.formats import CUSTOM_FORMATS, SKIM
+from vllm_plugin.core.skimming import SKIM_COUNTS
 from vllm_plugin.tools.bench import output
 from vllm_plugin.tools.bench.command import at_least
 
@@ -38,6 +41,8 @@ METRICS = {
     "keys_seen": "quire:keys_seen_total",
     "keys_read": "quire:keys_read_total",
     "saturated_values": "quire:saturated_values_total",
+    **{name: f"quire:{name}_total" for name in SKIM_COUNTS},
+    "accepted_drafts": "vllm:spec_decode_num_accepted_tokens_total",
     "preemptions": "vllm:num_preemptions_total",
     "generated_tokens": "vllm:generation_tokens_total",
 }
@@ -51,15 +56,28 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or folder")
-    add("--kv-cache-dtype", choices=("auto", "anchored"), default="auto", help="the cache's format")
-    add("--seconds", type=at_least(0), default=600, help="no round of chats starts after this")
+    add(
+        "--kv-cache-dtype",
+        choices=("auto", *CUSTOM_FORMATS),
+        default="auto",
+        help="the cache's format",
+    )
+    add_limit = parser.add_mutually_exclusive_group().add_argument
+    add_limit("--seconds", type=at_least(0), default=600, help="no round starts after this")
+    add_limit("--minutes", type=at_least(0, float), help="the same, in minutes")
     add("--chats", type=at_least(2), default=64, help="at once, in each round")
     # With SmolLM2 on an H100, sharing pays from about 100,000 keys spared in a step.
     add("--system-tokens", type=at_least(1), default=4096, help="in each system prompt")
     add("--answer-tokens", type=at_least(16), default=384, help="in the longest answer")
+    # A step skims once it has about four of these to decode, with granite-4.0-350m and 30,000.
+    add("--long-chats", type=at_least(0), default=0, help="further ones, each with its own prompt")
+    add("--long-tokens", type=at_least(1), default=28_000, help="in each of those prompts")
+    add("--drafts", type=at_least(0), default=0, help="n-gram draft tokens in a step")
     add("--output", "-o", type=Path, metavar="FILE", help="also save the JSON to this new file")
     add("flags", nargs="*", help="after --, further options of `vllm serve`")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    args.seconds = args.seconds if args.minutes is None else 60 * args.minutes
+    return args
 
 
 def owner(answer: str, password: str, passwords: Collection[str]) -> str:
@@ -98,11 +116,15 @@ def growth(sizes: Sequence[float]) -> float:
 def failures(figures: Mapping[str, Any]) -> list[str]:
     answers, grown = figures["answers"], figures["growth_mib"]
     enough = max(1, LEAST_OWN * sum(answers.values()))
+    skims = figures["kv_cache_dtype"] == SKIM.name and figures["long_chats"] > 0
     checks = {
         "a kernel met a bad index": figures["index_faults"] > 0,
         "PyTorch served some calls": figures["fallback_calls"] > 0,
         "no prefix was read once for several": figures["keys_read"] >= figures["keys_seen"],
         "no request was preempted": figures["preemptions"] == 0,
+        "no prompt was skimmed": skims and figures["skim_prompt_keys_seen"] == 0,
+        "no decode was skimmed": skims and figures["skim_decode_keys_seen"] == 0,
+        "no draft was accepted": figures["drafts"] > 0 and figures["accepted_drafts"] == 0,
         "no request had n > 1": figures["forked_requests"] == 0,
         "no request was cancelled": figures["cancelled_requests"] == 0,
         "no request was cut short": figures["generated_tokens"] >= figures["asked_tokens"],
@@ -114,39 +136,54 @@ def failures(figures: Mapping[str, Any]) -> list[str]:
     return [text for text, failed in checks.items() if failed]
 
 
+def prompt_lengths(args: argparse.Namespace) -> list[int]:
+    """Of the shared system prompts, and then of the long chats' own."""
+    return [*[args.system_tokens] * SYSTEM_PROMPTS, *[args.long_tokens] * args.long_chats]
+
+
 def server_flags(args: argparse.Namespace) -> list[str]:
     """Beside the system prompts, the cache holds about half of what the chats need."""
-    longest = args.system_tokens + TURNS * (args.answer_tokens * 5 // 4 + 96)
-    tokens = SYSTEM_PROMPTS * args.system_tokens + args.chats * args.answer_tokens
+    prompts = prompt_lengths(args)
+    longest = max(prompts) + TURNS * (args.answer_tokens * 5 // 4 + 96)
+    chats = args.chats + args.long_chats
+    tokens = sum(prompts) + chats * args.answer_tokens
+    drafts = {"method": "ngram", "num_speculative_tokens": args.drafts}
     return [
         f"--max-model-len={longest}",
-        f"--max-num-seqs={2 * args.chats}",
+        f"--max-num-seqs={2 * chats}",
         f"--block-size={BLOCK_SIZE}",
         f"--num-gpu-blocks-override={max(tokens, longest) // BLOCK_SIZE + 2}",
         # Otherwise vLLM measures the whole GPU's free memory, which other processes change.
         f"--kv-cache-memory-bytes={1 << 30}",
         "--gpu-memory-utilization=0.05",
+        *[f"--speculative-config={json.dumps(drafts)}"] * (args.drafts > 0),
         *args.flags,
     ]
 
 
-def system_prompts(server: Endpoint, length: int) -> list[str]:
-    text = topics["specialnames"]
-    starts = (n * len(text) // SYSTEM_PROMPTS for n in range(SYSTEM_PROMPTS))
-    tokens = (server.post("/tokenize", prompt=text[start:])["tokens"] for start in starts)
-    return [server.post("/detokenize", tokens=each[:length])["prompt"] for each in tokens]
+def system_prompts(server: Endpoint, lengths: Sequence[int]) -> list[str]:
+    """Each starts at another place in the text."""
+    from vllm_plugin.tools.quality.tasks import read_text  # Loads torch.
+
+    tokens = server.post("/tokenize", prompt=read_text(None))["tokens"]
+    starts = (n * len(tokens) // len(lengths) for n in range(len(lengths)))
+    excerpts = (islice(cycle(tokens), at, at + n) for at, n in zip(starts, lengths, strict=True))
+    return [server.post("/detokenize", tokens=list(each))["prompt"] for each in excerpts]
 
 
 def soak(server: Endpoint, args: argparse.Namespace, results: dict[str, Any]) -> None:
     """Memory is read between rounds, when the engine is idle and so always holds the same."""
-    systems = system_prompts(server, args.system_tokens)
+    systems = system_prompts(server, prompt_lengths(args))
+    shared, long = systems[:SYSTEM_PROMPTS], systems[SYSTEM_PROMPTS:]
+    at_once = args.chats + args.long_chats
     chats: list[Chat] = []
     memory: dict[str, list[float]] = results["memory_mib"]
-    start, threads = monotonic(), ThreadPoolExecutor(args.chats)
+    start, threads = monotonic(), ThreadPoolExecutor(at_once)
     try:
         while results["rounds"] < LEAST_ROUNDS or results["seconds"] < args.seconds:
-            chats += new_chats(args.chats, systems, chats)
-            list(threads.map(lambda c: c.hold(server, args.answer_tokens), chats[-args.chats :]))
+            chats += new_chats(args.long_chats, long, chats)
+            chats += new_chats(args.chats, shared, chats)
+            list(threads.map(lambda c: c.hold(server, args.answer_tokens), chats[-at_once:]))
             server.empty_prefix_cache()
             for name, size in server.memory_mib().items():
                 memory.setdefault(name, []).append(round(size, 2))
@@ -184,6 +221,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     engine, flags = Engine(QUIRE, args.kv_cache_dtype), server_flags(args)
     results: dict[str, Any] = {"machine": machine, "model": args.model, "server_flags": flags}
     results |= {"kv_cache_dtype": args.kv_cache_dtype, "system_tokens": args.system_tokens}
+    results |= {name: getattr(args, name) for name in ("long_chats", "long_tokens", "drafts")}
     results |= {"rounds": 0, "seconds": 0, "memory_mib": {}, "failures": ["it did not finish"]}
     with output.saving(args.output, results), started(engine, args.model, flags) as server:
         try:

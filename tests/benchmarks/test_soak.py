@@ -6,6 +6,12 @@ from chats import Chat, new_chats
 
 MINE, YOURS = "apple bear bird boat", "wolf zebra tiger moon"
 SOUND = {
+    "kv_cache_dtype": "skim",
+    "long_chats": 4,
+    "drafts": 3,
+    "skim_prompt_keys_seen": 9,
+    "skim_decode_keys_seen": 9,
+    "accepted_drafts": 9,
     "index_faults": 0,
     "fallback_calls": 0,
     "keys_seen": 1000,
@@ -75,6 +81,9 @@ def test_a_leak_is_growth_but_warm_up_and_a_spike_are_not(sizes, grown):
         ({"fallback_calls": 1}, "PyTorch"),
         ({"keys_read": 1000}, "no prefix"),
         ({"preemptions": 0}, "preempted"),
+        ({"skim_prompt_keys_seen": 0}, "no prompt was skimmed"),
+        ({"skim_decode_keys_seen": 0}, "no decode was skimmed"),
+        ({"accepted_drafts": 0}, "no draft"),
         ({"forked_requests": 0}, "n > 1"),
         ({"cancelled_requests": 0}, "cancelled"),
         ({"generated_tokens": 900}, "cut short"),
@@ -90,3 +99,14 @@ def test_each_defect_alone_fails_a_sound_run(change, cause):
     assert soak.failures(SOUND) == []
     (failure,) = soak.failures(SOUND | change)
     assert cause in failure
+
+
+def test_the_server_has_room_for_long_prompts_and_drafts_if_asked():
+    options = "--kv-cache-dtype skim --minutes 8.5 --long-chats 6 --long-tokens 6400 --drafts 3"
+    args = soak.parse(options.split())
+    plain, long = (dict(x.split("=") for x in soak.server_flags(a)) for a in (soak.parse([]), args))
+    assert args.seconds == 510 and "--speculative-config" not in plain
+    assert long["--speculative-config"] == '{"method": "ngram", "num_speculative_tokens": 3}'
+    more = {name: int(long[name]) - int(plain[name]) for name in list(plain)[:4]}
+    assert more["--max-model-len"] == 6400 - 4096
+    assert more["--num-gpu-blocks-override"] == 6 * (6400 + 384) // 64
