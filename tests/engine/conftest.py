@@ -131,6 +131,11 @@ def real_model():
 
 
 @pytest.fixture
+def long_model():
+    return os.environ.get("QUIRE_TEST_LONG_MODEL", "ibm-granite/granite-4.0-350m")
+
+
+@pytest.fixture
 def whisper():
     return os.environ.get("QUIRE_TEST_WHISPER", "openai/whisper-tiny")
 

@@ -30,31 +30,30 @@ SABOTEUR = "--worker-extension-cls=tests.engine.workers.Saboteur"
 @contextmanager
 def server(model, environment, log, *flags):
     """Yields the process, and a function from a question to its greedy answer. The function's
-    `scrape` returns the samples of /metrics."""
+    `scrape` returns the samples of /metrics, and its `post` the first choice of any request."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, opener = f"http://127.0.0.1:{port}", build_opener(ProxyHandler({}))
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
     command += ["--host=127.0.0.1", f"--port={port}"]
 
-    def ask(question, tokens=TOKENS):
-        body = dict(
-            messages=[dict(role="user", content=question)],
-            temperature=0,
-            max_tokens=tokens,
-            return_token_ids=True,
-        )
+    def post(path, **body):
+        body |= dict(temperature=0, return_token_ids=True)
         headers = {"Content-Type": "application/json"}
-        request = Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+        request = Request(url + path, json.dumps(body).encode(), headers)
         with opener.open(request, timeout=300) as response:
             return json.load(response)["choices"][0]
+
+    def ask(question, tokens=TOKENS):
+        messages = [dict(role="user", content=question)]
+        return post("/v1/chat/completions", messages=messages, max_tokens=tokens)
 
     def scrape():
         with opener.open(f"{url}/metrics", timeout=60) as response:
             families = text_string_to_metric_families(response.read().decode())
         return [sample for family in families for sample in family.samples]
 
-    ask.scrape, ask.url = scrape, url
+    ask.scrape, ask.post, ask.url = scrape, post, url
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
