@@ -9,6 +9,7 @@ import pytest
 from vllm_plugin.core.skimming import SKIM_COUNTS, shares_read
 
 from . import jobs, models
+from . import test_connectors as connectors
 from .test_parallel import refusal
 
 SKIM = dict(kv_cache_dtype="skim", max_model_len=1024, block_size=16)
@@ -206,3 +207,36 @@ def copied_to_ray(folder):
 
 def test_rays_workers_get_quires_variables_beside_the_users(on_cpu, saved):
     assert on_cpu(copied_to_ray, saved("llama")[0]) >= {"MINE_A", "QUIRE_SKIM"}
+
+
+def test_a_store_never_gives_anchored_pages_for_skim_pages(on_cpu, saved):
+    replicas = [dict(kv_cache_dtype=name) for name in ("anchored", "skim", "skim")]
+    store = connectors.transfer(connectors.STORE)
+    runs = on_cpu(connectors.on_one_store, saved("llama")[0], store, *replicas)
+    assert connectors.moved(runs) == [0, 0, 128]
+    connectors.assert_answers_as(runs[2], runs[1])
+
+
+def name_of_window_pages(folder, cache, window):
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.kv_cache_interface import AttentionSpec
+
+    from vllm_plugin.engine.backend import QuireBackend
+    from vllm_plugin.engine.connectors import check_packed_pages_stay_whole
+
+    nixl = connectors.transfer("NixlConnector")
+    config = connectors.config_of(folder, nixl, cache)
+    config.cache_config.sliding_window_cache_dtype = window
+    check_packed_pages_stay_whole(config)
+    spec = AttentionSpec(block_size=64, num_kv_heads=2, head_size=64, dtype=torch.int8)
+    with set_current_vllm_config(config):
+        return QuireBackend.customize_spec(spec).cache_dtype_str
+
+
+def test_connectors_are_told_the_format_of_layers_with_a_dtype_of_their_own(on_cpu, saved):
+    folder = saved("gemma-softcap")[0]
+    for window in ("anchored", "skim"):
+        assert on_cpu(name_of_window_pages, folder, "auto", window) == window
+    with pytest.raises(ValueError, match="cannot tell anchored pages from skim pages"):
+        on_cpu(name_of_window_pages, folder, "skim", "anchored")

@@ -71,7 +71,9 @@ class QuireBackend(AttentionBackend):
         if spec.kv_quant_mode.is_nvfp4:
             format: Format = NVFP4
         elif customs:  # The spec has only a dtype, which several may share.
-            format = next((each for each in customs if each is _configured_format()), customs[0])
+            config = get_current_vllm_config_or_none()
+            named = connectors.packed_formats(config) if config else []
+            format = next((each for each in named if each in customs), customs[0])
         else:
             return spec
         # vLLM asks about a page of one token, and takes pages to grow in proportion.

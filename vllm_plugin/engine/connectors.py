@@ -11,7 +11,7 @@ from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from ..core.formats import VLLM_FORMATS, Format
+from ..core.formats import ANCHORED, SKIM, VLLM_FORMATS, Format
 
 # These copy a packed page's bytes as they lie, or leave them alone.
 _ANY_LAYOUT = {
@@ -101,6 +101,12 @@ def _misreads(config: VllmConfig, transfer: KVTransferConfig, format: Format) ->
 
 def check_packed_pages_stay_whole(config: VllmConfig) -> None:
     transfer = config.kv_transfer_config
+    # vLLM tells a layer's format only by its dtype, and these have the same.
+    if names_in(config) and {ANCHORED, SKIM} <= set(packed_formats(config)):
+        raise ValueError(
+            "a KV connector cannot tell anchored pages from skim pages in one engine: "
+            "give all layers one of the two"
+        )
     for format in packed_formats(config):
         causes = [x for each in _connectors(transfer) for x in _misreads(config, each, format)]
         if transfer and transfer.enable_kv_checksum:  # vLLM skips such pages, or some live bytes.
