@@ -1,4 +1,4 @@
-// Paged decode, for every architecture. See docs/decode.md.
+// Paged decode, for every architecture. See docs/internals/decode.md.
 #pragma once
 
 #include "attention/output.cuh"

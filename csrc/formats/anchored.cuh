@@ -1,4 +1,4 @@
-// The anchored cache; docs/quantised-caches.md gives its layout. Values are as NVFP4's, but their
+// The anchored cache; docs/internals/layouts.md gives its layout. Values are as NVFP4's, but their
 // scales are E5M3: fp16's top bits, with its range. Keys are rows of 6-bit codes.
 #pragma once
 

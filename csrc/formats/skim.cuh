@@ -1,6 +1,6 @@
-// The skim cache; docs/skimming.md gives its layout. It holds the anchored cache's numbers, with
-// the keys' codes in planes of 2, 1, 1 and 2 bits. The first two planes lie apart from the others,
-// and are all that an estimate reads.
+// The skim cache; docs/internals/layouts.md gives its layout. It holds the anchored cache's
+// numbers, with the keys' codes in planes of 2, 1, 1 and 2 bits. The first two planes lie apart
+// from the others, and are all that an estimate reads.
 #pragma once
 
 #include "formats/anchored.cuh"

@@ -1,4 +1,4 @@
-// Latent attention, dense and sparse, for every architecture. See docs/latent.md.
+// Latent attention, dense and sparse, for every architecture. See docs/internals/latent.md.
 #pragma once
 
 #include "attention/output.cuh"

@@ -1,5 +1,5 @@
 // Attention over 512 value columns for sm_90a: latent layers, and prefill at head size 512. Their
-// sums fill two warpgroups' registers, so a third scores for both. See docs/split-d.md.
+// sums fill two warpgroups' registers, so a third scores for both. See docs/internals/split-d.md.
 #pragma once
 
 #include "split_d/across/score_consumer.cuh"

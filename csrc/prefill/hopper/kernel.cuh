@@ -1,4 +1,4 @@
-// Prefill for sm_90a: warpgroups in the roles of producer and consumer. See docs/prefill.md.
+// Prefill for sm_90a, with producer and consumer warpgroups. See docs/internals/prefill.md.
 #pragma once
 
 #include "prefill/estimate.cuh"

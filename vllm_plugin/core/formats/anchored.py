@@ -1,4 +1,4 @@
-"""The anchored cache. docs/quantised-caches.md gives the layout.
+"""The anchored cache. docs/internals/layouts.md gives the layout.
 
 A key is rotated, loses a share of its page's first key, and is rounded to 6-bit codes. Values are
 FP4 blocks with E5M3 scales. Sums are taken in the writer kernel's order: by pairs.

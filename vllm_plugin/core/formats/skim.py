@@ -1,4 +1,4 @@
-"""The skim cache. docs/skimming.md gives the layout.
+"""The skim cache. docs/internals/layouts.md gives the layout.
 
 It holds the anchored cache's numbers. A key's codes lie in planes of 2, 1, 1 and 2 bits, and the
 first two planes apart from the others, so that an estimate reads only those.
