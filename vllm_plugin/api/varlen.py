@@ -1,5 +1,6 @@
 """Attention that plans for itself, or follows a schedule that fits. Eager code only."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -38,7 +39,7 @@ def _same_table(planned: Tensor | None, given: Tensor | None) -> bool:
     return (planned.data_ptr(), planned.stride()) == (given.data_ptr(), given.stride())
 
 
-_replaced = lru_cache(maxsize=256)(replace)
+_replaced: Callable[..., AttentionSpec] = lru_cache(maxsize=256)(replace)
 
 
 def _with_room(spec: AttentionSpec, max_seqlen_q: object, max_seqlen_k: object) -> AttentionSpec:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..core.formats.base import cut
 from ..core.skimming import CERTAIN, STRIP_KEYS, Choice
 from ..core.spec import AttentionSpec
 from .scores import Scores
@@ -86,7 +87,7 @@ class Skimmed:
                 pad(scores.of(tokens[:, lines], k, keys), (0, -len(keys) % size), value=-math.inf)
                 for lines in scores.few_at_a_time(range(tokens.shape[1]), keys)
             )
-            columns.append(torch.cat([x.unflatten(-1, (-1, size)).logsumexp(-1) for x in parts], 2))
+            columns.append(torch.cat([cut(x, size).logsumexp(-1) for x in parts], 2))
         return torch.cat(columns, -1)
 
     def _seen(self, tile: range) -> int:

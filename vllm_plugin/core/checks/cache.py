@@ -93,10 +93,9 @@ def check_kv(
     for i, (part, view) in enumerate(zip(format.extras, block_scales, strict=True)):
         dtype = getattr(torch, part.dtype)
         check_tensor(f"block_scales[{i}]", view, part.shape(outer, sizes), dtype, place)
-    for name, part, view in zip(
-        _names(names, format), format.parts, (k, v, *block_scales), strict=True
-    ):
-        if part in format.by_strips and view.stride(1) != view.shape[3]:
+    views = (k, v, *block_scales)
+    for name, own, view in zip(_names(names, format), format.parts, views, strict=True):
+        if own in format.by_strips and view.stride(1) != view.shape[3]:
             raise ValueError(
                 f"{name} has strides {view.stride()}; in a {format.name} cache a head's keys "
                 "must follow each other, as in cache_views"
