@@ -169,7 +169,10 @@ def lines(text):
 def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, configure, monkeypatch):
     report = configure(config, *options.split())
     assert (report.status, report.covered) == (1, False), report.error
-    assert report.auto == dict(backend="default", reason="Quire was installed without kernels")
+    backend, reason = "default", "Quire was installed without kernels"
+    if "skim" in options:
+        backend, reason = "QUIRE", "only Quire reads the skim cache"
+    assert report.auto == dict(backend=backend, reason=reason)
     assert (report.prefill, report.decode) == (lines(prefill), lines(decode))
     variables = report.environment
     assert variables["QUIRE_DTYPES"] == dtypes
