@@ -1,7 +1,4 @@
-"""The ways to store keys and values, a module for each.
-
-The build reads these without torch, so they import it only inside functions.
-"""
+"""The ways to store keys and values, a module for each. They take torch from deferred.py."""
 
 from .anchored import Anchored
 from .base import Format as Format

@@ -4,18 +4,11 @@ A key is rotated, loses a share of its page's first key, and is rounded to 6-bit
 FP4 blocks with E5M3 scales. Sums are taken in the writer kernel's order: by pairs.
 """
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from .base import Format, Part, cut
+from .base import Format, Part, Where, cut
+from .deferred import Generator, Tensor, torch
 from .fp4 import Fp4
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from .base import Where
 
 BLOCK = 64  # Channels that are rotated together, and share a step and a share of the anchor.
 MAX_KEY = 57344.0  # Keeps every sum that a reader forms within float16.
@@ -27,8 +20,6 @@ _VALUES = Fp4(5, max_byte=0xE2)  # 10,240, so that every value is within float16
 
 def hadamard(blocks: Tensor) -> Tensor:
     """(..., 64) times Sylvester's matrix. Doing this twice multiplies by 64."""
-    import torch
-
     for bit in range(6):
         low, high = cut(blocks, 2, 1 << bit).unbind(-2)
         blocks = torch.stack((low + high, low - high), -2).flatten(-3)
@@ -53,8 +44,6 @@ def _levels(rest: Tensor, step: Tensor) -> Tensor:
 
 def _best_step(rest: Tensor) -> Tensor:
     """Levels run from -32 to 31, so its sign gives the longer side to the largest value."""
-    import torch
-
     bottom, top = rest.aminmax(dim=-1, keepdim=True)
     # The divisor is a tensor because torch multiplies by a Python number's reciprocal.
     steps = (torch.where(top > -bottom, top, bottom) / -rest.new_tensor(_REACHES)).half().float()
@@ -71,8 +60,6 @@ def encode_anchors(keys: Tensor) -> Tensor:
 
 def quantise(keys: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
     """Float32 (..., size) as uint8 codes (..., size) and uint8 factors (..., size / 16)."""
-    import torch
-
     rotated, anchor = _rotated(keys), cut(anchors.float(), BLOCK)
     length = _total(anchor * anchor)
     share = torch.where(length > 0, _total(rotated * anchor) / length, 0.0)
@@ -121,16 +108,12 @@ class Anchored(Format):
         self, codes: Tensor, factors: Tensor, k: Tensor, views: Any, where: Where
     ) -> None:
         """Of a block's 64, the last 16 are dealt to the top two bits of the others' bytes."""
-        import torch
-
         *whole, split = cut(codes, 4, 16).unbind(-2)
         data = torch.cat([part | split >> 2 * i << 6 for i, part in enumerate(whole)], -1)
         k[where], views.k_scales[where] = data.flatten(-2).view(k.dtype), factors
 
     def load_keys(self, k: Tensor, views: Any, where: Where) -> tuple[Tensor, Tensor]:
         """Their codes and factors."""
-        import torch
-
         parts = cut(k[where].view(torch.uint8), 3, 16)
         low, middle, high = (parts >> 6).unbind(-2)
         codes = torch.cat(((parts & 63).flatten(-2), low | middle << 2 | high << 4), -1)
@@ -152,10 +135,8 @@ class Anchored(Format):
             return _VALUES.decode(data[where], views.v_scales[where])
         return dequantise(*self.load_keys(data, views, where), views.anchors[where[0], 0])
 
-    def exact(self, side: int, x: Tensor, block_size: int, generator: torch.Generator) -> Tensor:
+    def exact(self, side: int, x: Tensor, block_size: int, generator: Generator) -> Tensor:
         """Once rotated, each key is its page's anchor plus whole steps at right angles to it."""
-        import torch
-
         if side == 1:
             return x
         shape = cut(x, BLOCK).shape

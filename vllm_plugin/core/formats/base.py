@@ -1,17 +1,13 @@
 """What a format says of itself. The defaults are those of plain rows of numbers."""
 
-from __future__ import annotations
-
 from collections import namedtuple
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+from .deferred import Generator, Tensor
 
-    Where = tuple[Tensor, Tensor] | tuple[slice]  # Pages and offsets, or keys that have no pages.
+Where = tuple[Tensor, Tensor] | tuple[slice]  # Pages and offsets, or keys that have no pages.
 
 STRIP = 16  # The keys that a kernel copies together. A page has a whole number of strips.
 
@@ -113,7 +109,7 @@ class Format:
         """The keys as far as their high bits tell, as float32."""
         raise NotImplementedError
 
-    def exact(self, side: int, x: Tensor, block_size: int, generator: torch.Generator) -> Tensor:
+    def exact(self, side: int, x: Tensor, block_size: int, generator: Generator) -> Tensor:
         """For a self-test: a request's keys or values that are stored without loss, shaped as `x`.
 
         FP8 and FP4 blocks hold `x` itself so.

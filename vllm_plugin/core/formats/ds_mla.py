@@ -1,16 +1,9 @@
 """`fp8_ds_mla`: a key is bfloat16, and a value E4M3 codes and then a float32 scale for each 128."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from .base import Format, cut
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from .base import Where
+from .base import Format, Where, cut
+from .deferred import Generator, Tensor, torch
 
 _BLOCK = 128
 
@@ -21,8 +14,6 @@ class DsMla(Format):
 
     def store(self, side: int, x: Tensor, data: Tensor, views: Any, where: Where) -> None:
         """For the commands: in a server only vLLM writes it. Scales are powers of two."""
-        import torch
-
         if side == 0:
             data[where] = x.bfloat16().contiguous().view(data.dtype)
             return
@@ -33,8 +24,6 @@ class DsMla(Format):
         data[where] = torch.cat((codes, scales.view(data.dtype)), -1)
 
     def load(self, side: int, data: Tensor, views: Any, where: Where) -> Tensor:
-        import torch
-
         stored = data[where]
         if side == 0:
             return stored.view(torch.bfloat16).float()
@@ -42,9 +31,7 @@ class DsMla(Format):
         codes, scales = stored[..., :size].view(torch.float8_e4m3fn), stored[..., size:]
         return (cut(codes.float(), _BLOCK) * scales.view(torch.float32)[..., None]).flatten(-2)
 
-    def exact(self, side: int, x: Tensor, block_size: int, generator: torch.Generator) -> Tensor:
+    def exact(self, side: int, x: Tensor, block_size: int, generator: Generator) -> Tensor:
         """Each 128 numbers get another scale than their neighbours."""
-        import torch
-
         block = torch.arange(len(x))[:, None, None] + torch.arange(x.shape[-1]) // _BLOCK
         return x * 2.0 ** (block % 3 - 1)

@@ -1,15 +1,9 @@
 """FP4 blocks: 16 E2M1 values, two to a byte with the low nibble first, and a scale byte."""
 
-from __future__ import annotations
-
 from functools import cache
-from typing import TYPE_CHECKING
 
 from .base import Part, cut
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+from .deferred import Tensor, torch
 
 _BLOCK = 16
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -20,10 +14,8 @@ _BLOCKS_AT_ONCE = 1 << 14  # Bounds the search's temporaries at 7 MiB each.
 
 
 @cache
-def _tables(scales: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def _tables(scales: tuple[float, ...], device: "torch.device") -> tuple[Tensor, Tensor]:
     """The value of each E2M1 code, and of each scale byte."""
-    import torch
-
     values = [*_E2M1, *(-value for value in _E2M1)]
     both = torch.tensor([*values, *scales], dtype=torch.float32, device=device)
     return both[:16], both[16:]
@@ -31,8 +23,6 @@ def _tables(scales: tuple[float, ...], device: torch.device) -> tuple[Tensor, Te
 
 def _nearest(grid: Tensor, x: Tensor) -> Tensor:
     """The index of the nearest point of a rising grid. Ties go to the even one."""
-    import torch
-
     halfway = (grid[1:] + grid[:-1]) / 2
     down, up = torch.bucketize(x, halfway), torch.bucketize(x, halfway, right=True)
     return torch.where(down % 2 == 0, down, up)
@@ -56,10 +46,8 @@ class Fp4:
         """The view of the scales."""
         return Part(name, side, 8 / _BLOCK, alignment=4, max_byte=self._max_byte)
 
-    def encode(self, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def encode(self, x: Tensor, dtype: "torch.dtype") -> tuple[Tensor, Tensor]:
         """Float32 (..., size) as data (..., size / 2) and uint8 scales (..., size / 16)."""
-        import torch
-
         *outer, size = x.shape
         blocks = x.nan_to_num(0.0).clamp(-self.largest, self.largest).reshape(-1, _BLOCK)
         fits = [self._fit(part.abs()) for part in torch.split(blocks, _BLOCKS_AT_ONCE)]
@@ -70,8 +58,6 @@ class Fp4:
 
     def _fit(self, magnitudes: Tensor) -> tuple[Tensor, Tensor]:
         """Each block's codes and scale byte, by least squared error among the candidate scales."""
-        import torch
-
         e2m1, sizes = _tables(self._scales, magnitudes.device)
         # The divisor is a tensor because torch multiplies by a Python number's reciprocal.
         first = _nearest(sizes[: self._max_byte + 1], magnitudes.amax(1) / e2m1[7])
@@ -88,8 +74,6 @@ class Fp4:
         return codes[best, block].byte(), candidates[best, block].byte()
 
     def decode(self, data: Tensor, scales: Tensor) -> Tensor:
-        import torch
-
         e2m1, sizes = _tables(self._scales, data.device)
         values = e2m1[torch.stack((data & 0xF, data >> 4 & 0xF), dim=-1).long()].flatten(-2)
         return (cut(values, _BLOCK) * sizes[scales.long()][..., None]).flatten(-2)

@@ -1,22 +1,13 @@
 """A byte for each number."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from .base import Format
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
-
-    from .base import Where
+from .base import Format, Where
+from .deferred import Tensor, torch
 
 
-def encode_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
+def encode_fp8(x: Tensor, dtype: "torch.dtype") -> Tensor:
     """Round float32 to the nearest finite FP8 value. NaN becomes 0."""
-    import torch
-
     limit = torch.finfo(dtype).max
     return x.nan_to_num(0.0).clamp(-limit, limit).to(dtype)
 
@@ -25,8 +16,6 @@ class _Fp8(Format):
     built_for, bits, head_step = ("bf16", "fp16"), (8, 8), 16
 
     def store(self, side: int, x: Tensor, data: Tensor, views: Any, where: Where) -> None:
-        import torch
-
         data.view(torch.uint8)[where] = encode_fp8(x, data.dtype).view(torch.uint8)
 
 

@@ -1,16 +1,10 @@
 """NVFP4: keys and values in FP4 blocks with E4M3 scales, in vLLM's pages."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from .base import Format
+from .base import Format, Where
+from .deferred import Tensor
 from .fp4 import Fp4
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from .base import Where
 
 _BLOCKS = Fp4(4, max_byte=0x7E)  # 448. To torch, 0x7F is NaN and bit 7 is a sign.
 

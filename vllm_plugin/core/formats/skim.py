@@ -4,18 +4,12 @@ It holds the anchored cache's numbers. A key's codes lie in planes of 2, 1, 1 an
 first two planes apart from the others, so that an estimate reads only those.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import anchored
 from .anchored import BLOCK, Anchored
-from .base import STRIP, Part, cut
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from .base import Where
+from .base import STRIP, Part, Where, cut
+from .deferred import Tensor, torch
 
 # A strip's record for one block has these fields in turn, each of so many bytes for every key.
 _COARSE = {"factors": 4, "top": 16, "third": 8}
@@ -26,8 +20,6 @@ _HALFWAY = 3.5  # Stands in for the three low bits.
 
 def _fields(view: Tensor, sizes: dict[str, int]) -> dict[str, Tensor]:
     """Views of (pages, strips, 16, KV heads, blocks, bytes)."""
-    import torch
-
     pages, block_size, heads, _ = view.shape
     strips = view.view(torch.uint8).transpose(1, 2).view(pages, heads, block_size // STRIP, -1)
     records = cut(strips, STRIP * sum(sizes.values()))
@@ -45,8 +37,6 @@ def _in_strips(where: Where) -> tuple[Tensor, Tensor, Tensor]:
 
 def _channels(bits: int, like: Tensor) -> Tensor:
     """The channel of each field of a plane, from its lowest bits up."""
-    import torch
-
     by_lane = torch.arange(BLOCK, device=like.device).view(4, 4, 4).transpose(0, 1).reshape(4, 16)
     return (by_lane if bits == 1 else cut(by_lane, 2).transpose(1, 2)).flatten()
 
