@@ -226,7 +226,7 @@ def flash_attn_varlen_func(
         softmax_scale=softmax_scale,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        s_aux=s_aux,
+        sinks=s_aux,
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,17 +114,11 @@ def attend(
     num_splits: int,
     scheduler_metadata: Tensor | None,
     block_table: Tensor | None,
-    out: Tensor | None,
-    softmax_scale: float | None,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    s_aux: Tensor | None,
-    q_descale: Tensor | None,
-    k_descale: Tensor | None,
-    v_descale: Tensor | None,
+    sinks: Tensor | None,
     block_scales: tuple[Tensor, ...] | None,
-    validate: bool | None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    """`options` are those of `run_attention` that do not bear on the plan."""
     spec = checks.spec_of(
         ("k", "v"),
         k,
@@ -133,32 +128,13 @@ def attend(
         dtype=dtype,
         causal=causal,
         window=window,
-        sinks=s_aux is not None,
+        sinks=sinks is not None,
         lse=return_softmax_lse,
         latent=q_v is not None,
         block_scales=block_scales,
     )
     batch.block_table = block_table
-    return run_attention(
-        _plan(
-            _with_room(spec, batch.max_seqlen_q, max_seqlen_k),
-            batch,
-            num_splits,
-            scheduler_metadata,
-        ),
-        q,
-        k,
-        v,
-        q_v=q_v,
-        block_table=block_table,
-        out=out,
-        softmax_scale=softmax_scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=s_aux,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        block_scales=block_scales,
-        validate=validate,
-    )
+    spec = _with_room(spec, batch.max_seqlen_q, max_seqlen_k)
+    plan = _plan(spec, batch, num_splits, scheduler_metadata)
+    options.update(q_v=q_v, sinks=sinks, block_table=block_table, block_scales=block_scales)
+    return run_attention(plan, q, k, v, **options)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ..core.call import Batch, Call, Write
-from ..core.formats import Format
 from ..core.skimming import Choice
 from ..core.spec import AttentionSpec
 from ..core.views import carried, format_of
@@ -89,11 +88,7 @@ def _attend_request(scores: Scores, skimmed: Skimmed | None) -> tuple[Tensor, Te
 @torch.no_grad()
 def write(write: Write) -> None:
     """Store the tokens whose slots are in the cache, and pass over the others as kernels do."""
-    with torch.autocast(write.key.device.type, enabled=False):
-        _write(format_of(write.key_cache.dtype, name=carried(write.block_scales)), write)
-
-
-def _write(format: Format, write: Write) -> None:
+    format = format_of(write.key_cache.dtype, name=carried(write.block_scales))
     slots, block_size = write.slot_mapping.long(), write.key_cache.shape[1]
     tokens = ((slots >= 0) & (slots < usable_slots(write))).nonzero()[:, 0]
     where = (slots[tokens] // block_size, slots[tokens] % block_size)
@@ -101,10 +96,11 @@ def _write(format: Format, write: Write) -> None:
         (write.key, write.key_cache, write.k_scale),
         (write.value, write.value_cache, write.v_scale),
     )
-    for side, (source, cache, scale) in enumerate(sides):
-        x = source[tokens]
-        if format.quantised:
-            x = x.float() if scale is None else x.float() / scale.reshape(-1, 1)
-            if write.saturated is not None:
-                write.saturated += (x.abs() > format.largest[side]).sum()
-        format.store(side, x, cache, write.block_scales, where)
+    with torch.autocast(write.key.device.type, enabled=False):
+        for side, (source, cache, scale) in enumerate(sides):
+            x = source[tokens]
+            if format.quantised:
+                x = x.float() if scale is None else x.float() / scale.reshape(-1, 1)
+                if write.saturated is not None:
+                    write.saturated += (x.abs() > format.largest[side]).sum()
+            format.store(side, x, cache, write.block_scales, where)

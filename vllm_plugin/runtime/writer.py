@@ -37,18 +37,14 @@ class Writer:
             if self._format.quantised:
                 validation.check_scales(k_scale=write.k_scale, v_scale=write.v_scale)
         if self._launches:
-            self._launch(write)
+            addresses, stream = params.addresses(self._tensors(write)), device.stream()
+            device.module.write(self._params, addresses, *self._dtypes, device.index, stream)
         elif self._has_tokens:
             if self._gap:
                 device.allow_fallback(self._gap)
                 fallback.write(write)
             if not device.capturing():
                 validation.check_slots(write)  # No guard has seen them.
-
-    def _launch(self, write: Write) -> None:
-        device = self._device
-        addresses = params.addresses(self._tensors(write))
-        device.module.write(self._params, addresses, *self._dtypes, device.index, device.stream())
 
 
 _writers: dict[object, Writer] = {}

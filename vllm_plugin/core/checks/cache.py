@@ -1,6 +1,7 @@
 """Keys, values and their other views, against their format."""
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,14 +23,11 @@ def spec_of(
     paged: bool,
     num_heads: int,
     dtype: torch.dtype,
-    causal: bool = True,
-    window: tuple[int, int] = (-1, -1),
-    sinks: bool = False,
-    lse: bool = False,
     latent: bool = False,
     block_scales: object = None,
+    **options: Any,
 ) -> AttentionSpec:
-    """The spec that keys and values imply, for the functions that are not given one."""
+    """The spec that keys and values imply, with these `options`, where a call gives none."""
     check_kv_rank(names, k, v, paged)
     check_kv_dtype(names[0], k.dtype, dtype)
     name = carried(block_scales)
@@ -46,13 +44,10 @@ def spec_of(
         kv_dtype=k.dtype,
         kv_format=name,
         block_size=shape[1] if paged else None,
-        causal=causal,
-        window=window,
-        sinks=sinks,
-        lse=lse,
         latent=latent,
         batch_invariant=settings.switch("VLLM_BATCH_INVARIANT"),
         skim=settings.skim_scale() if format.skims else 0.0,
+        **options,
     )
 
 
