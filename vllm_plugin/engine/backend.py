@@ -1,7 +1,7 @@
 """What Quire tells vLLM that it can and cannot serve."""
 
 from dataclasses import replace
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
@@ -19,6 +19,8 @@ from .impl import QuireImpl
 from .metadata import QuireMetadataBuilder
 from .packed import packed_spec
 
+_YES: Any = classmethod(lambda cls: True)  # vLLM asks for each feature by a method.
+
 
 def _configured_format() -> Format | None:
     config = get_current_vllm_config_or_none()
@@ -34,6 +36,14 @@ class QuireBackend(AttentionBackend):
         list[CacheDType], ["auto", *VLLM_FORMATS]
     )
     forward_includes_kv_cache_update = False
+    supports_sliding_window = _YES
+    supports_sink = _YES
+    supports_non_causal = _YES
+    supports_batch_invariance = _YES
+    supports_per_head_quant_scales = _YES
+    supports_mm_prefix = _YES
+    supports_rswa = _YES
+    supports_alibi_sqrt = _YES
 
     @staticmethod
     def get_name() -> str:
@@ -95,35 +105,3 @@ class QuireBackend(AttentionBackend):
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
         return attn_type in tuple(AttentionType)
-
-    @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_non_causal(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_per_head_quant_scales(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_mm_prefix(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_rswa(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_alibi_sqrt(cls) -> bool:
-        return True
