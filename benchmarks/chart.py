@@ -29,6 +29,7 @@ from vllm_plugin.tools.bench.names import (
     XQA,
 )
 from vllm_plugin.tools.bench.output import describe
+from vllm_plugin.tools.bench.ratios import by_group
 from vllm_plugin.tools.bench.results import Results, Row, good_times, method
 
 FORMATS = ("svg", "png", "pdf")
@@ -86,12 +87,11 @@ def draw(results: Results) -> Figure:
         raise ValueError("the results hold no attention workload")
     labels: list[str] = []
     rows: dict[int, Row] = {}
-    for group in dict.fromkeys(row["group"] for row in results["rows"]):
+    for group, members in by_group(results["rows"]).items():
         labels.append(group)
-        for row in results["rows"]:
-            if row["group"] == group:
-                rows[len(labels)] = row
-                labels.append(row["name"])
+        for row in members:
+            rows[len(labels)] = row
+            labels.append(row["name"])
 
     figure = Figure(figsize=(9, 1.6 + 0.19 * len(labels)), layout="constrained")
     axes = figure.subplots()

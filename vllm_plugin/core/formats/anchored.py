@@ -53,11 +53,6 @@ def _best_step(rest: Tensor) -> Tensor:
     return torch.where(step == 0, 0.0, step)  # Zeros of both signs compare equal above.
 
 
-def encode_anchors(keys: Tensor) -> Tensor:
-    """The float16 anchors of pages with these float32 first keys."""
-    return _rotated(keys).flatten(-2).half()
-
-
 def quantise(keys: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
     """Float32 (..., size) as uint8 codes (..., size) and uint8 factors (..., size / 16)."""
     rotated, anchor = _rotated(keys), cut(anchors.float(), BLOCK)
@@ -125,7 +120,7 @@ class Anchored(Format):
             return
         assert len(where) == 2
         pages, first = where[0], where[1] == 0
-        views.anchors[pages[first], 0] = encode_anchors(x[first])
+        views.anchors[pages[first], 0] = _rotated(x[first]).flatten(-2).half()
         # If a page's first slot was never written, its anchor may hold what is no number.
         anchors = views.anchors[pages, 0] = views.anchors[pages, 0].nan_to_num(0.0, 0.0, 0.0)
         self.store_keys(*quantise(x, anchors), data, views, where)
