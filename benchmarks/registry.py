@@ -17,7 +17,7 @@ from typing import Any
 
 from vllm_plugin.catalog import config_file
 from vllm_plugin.catalog.selection import Kernel
-from vllm_plugin.catalog.variants import Variant
+from vllm_plugin.catalog.variants import KINDS
 from vllm_plugin.engine.dry_run.gaps import gaps
 from vllm_plugin.tools import model
 from vllm_plugin.tools.bench import output
@@ -27,11 +27,8 @@ OPTIONS = ("--dtype=bfloat16", "--skip-tokenizer-init")
 
 
 def default_kernels() -> list[Kernel]:
-    variants: list[Variant] = [
-        *config_file.read_prefill(config_file.PRESETS / "chunk_prefill_default.conf"),
-        *config_file.read_decode(config_file.PRESETS / "paged_decode_default.conf"),
-        *config_file.read_latent(config_file.PRESETS / "latent_default.conf"),
-    ]
+    presets = (config_file.load(each, config_file.PRESETS / each.preset) for each in KINDS.values())
+    variants = [variant for preset in presets for variant in preset.variants]
     return [Kernel(index, "portable", variant, "bf16") for index, variant in enumerate(variants)]
 
 

@@ -25,35 +25,31 @@ class Recipe:
     skipped: tuple[str, ...] = ()  # Config lines, each with its place and cause.
 
 
-def _given(variable: str) -> str:
-    return os.environ.get(variable, "").strip()
+def _given(kind: type[Variant]) -> str:
+    return os.environ.get(kind.variable, "").strip()
 
 
-def _chosen(variable: str, preset: str) -> Path:
-    name = _given(variable)
-    path = config_file.locate(name) if name else config_file.PRESETS / preset
+def _chosen(kind: type[Variant]) -> Path:
+    name = _given(kind)
+    path = config_file.locate(name) if name else config_file.PRESETS / kind.preset
     if not path.is_file():
         raise BuildError(
-            f"{variable} is {name!r}, but there is no file {path.absolute()}; give an absolute "
-            "path, as pip builds in the source folder, or a preset's name"
+            f"{kind.variable} is {name!r}, but there is no file {path.absolute()}; give an "
+            "absolute path, as pip builds in the source folder, or a preset's name"
         )
     return path
 
 
 def _latent() -> config_file.Config[LatentVariant]:
     """Whoever chose the other kernels gets no latent ones that they did not choose too."""
-    if not _given(config_file.LATENT_VARIABLE) and (
-        _given(config_file.PREFILL_VARIABLE) or _given(config_file.DECODE_VARIABLE)
-    ):
+    if not _given(LatentVariant) and (_given(PrefillVariant) or _given(DecodeVariant)):
         return config_file.Config([], [])
-    path = _chosen(config_file.LATENT_VARIABLE, "latent_default.conf")
-    return config_file.load(LatentVariant, path)
+    return config_file.load(LatentVariant, _chosen(LatentVariant))
 
 
 def _listed() -> tuple[list[Variant], tuple[str, ...]]:
     """The variants of the config files, and their skipped lines."""
-    prefill_path = _chosen(config_file.PREFILL_VARIABLE, "chunk_prefill_default.conf")
-    decode_path = _chosen(config_file.DECODE_VARIABLE, "paged_decode_default.conf")
+    prefill_path, decode_path = _chosen(PrefillVariant), _chosen(DecodeVariant)
     prefill = config_file.load(PrefillVariant, prefill_path)
     decode = config_file.load(DecodeVariant, decode_path)
     latent = _latent()

@@ -71,10 +71,6 @@ def _effort(variant: Variant, tier: str) -> tuple[int, ...]:
     return 0, variant.qgroup * variant.headsize
 
 
-def _kind(variant: Variant) -> str:
-    return type(variant).__name__.removesuffix("Variant")
-
-
 def _templates(variant: Variant, entry: str, tier: str) -> list[str]:
     if tier == "hopper":
         plain = entry in QUERY_DTYPES
@@ -82,11 +78,10 @@ def _templates(variant: Variant, entry: str, tier: str) -> list[str]:
             return ["hopper::SplitD"]
         if plain and variant.headsize == 192 and not variant.paged:
             return ["hopper::Prefill", "hopper::NarrowPrefill"]
-    return [f"{tier}::{_kind(variant)}"]
+    return [f"{tier}::{variant.kind.title()}"]
 
 
 def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
-    phase = _kind(variant)
     templates = [(t, each) for each in dtypes for t in _templates(variant, each, tier)]
     kernels = ",\n".join(f"    {t}<Variant, {_types(each)}>" for t, each in templates)
     includes = sorted({f'#include "{_HEADERS[t]}"\n' for t, _ in templates})
@@ -94,11 +89,11 @@ def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
         f"{''.join(includes)}"
         '#include "host/registration.cuh"\n\n'
         "namespace quire {\n"
-        f"using Variant = {phase}Variant<{str(variant).replace(',', ', ')}>;\n"
+        f"using Variant = {type(variant).__name__}<{str(variant).replace(',', ', ')}>;\n"
         f"static const Registration<\n{kernels}>\n    registration;\n"
         "}  // namespace quire\n"
     )
-    return Unit(f"{phase.lower()}_{tier}_{_name(variant)}", text, tier, _effort(variant, tier))
+    return Unit(f"{variant.kind}_{tier}_{_name(variant)}", text, tier, _effort(variant, tier))
 
 
 def _reads(variant: Variant, format: Format) -> bool:

@@ -25,10 +25,6 @@ logger = logging.getLogger(__name__)
 
 V = TypeVar("V", PrefillVariant, DecodeVariant, LatentVariant)
 
-PREFILL_VARIABLE = "VLLM_CHUNK_PREFILL_CONFIG"
-DECODE_VARIABLE = "VLLM_PAGED_DECODE_CONFIG"
-LATENT_VARIABLE = "QUIRE_LATENT_CONFIG"
-
 # A wheel carries the presets inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).parents[1]
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"

@@ -134,6 +134,13 @@ def needed_latent(spec: AttentionSpec, max_seqlen_q: int = 1) -> list[LatentVari
     return [decode] if spec.sparse else [decode, LatentVariant(max(LATENT_ROWS), False, True)]
 
 
+def _missing(need: Variant, also: str) -> Selection:
+    return Selection(
+        gap=f"no compiled {need.kind} kernel covers the call: add the line {need} to "
+        f"{need.variable}'s file{also} and rebuild"
+    )
+
+
 def _select_latent(
     kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int, also: str
 ) -> Selection:
@@ -161,10 +168,7 @@ def _select_latent(
             return Selection(decode=decodes[rows], groups=prefill if can_share(spec) else None)
         if prefill:
             return Selection(prefill, decodes[rows])
-    return Selection(
-        gap=f"no compiled latent kernel covers the call: add the line "
-        f"{needed_latent(spec)[bool(decodes)]} to QUIRE_LATENT_CONFIG's file{also} and rebuild"
-    )
+    return _missing(needed_latent(spec)[bool(decodes)], also)
 
 
 def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) -> Selection:
@@ -188,13 +192,5 @@ def select(kernels: Sequence[Kernel], spec: AttentionSpec, max_seqlen_q: int) ->
             if max_seqlen_q <= max(1, decode.variant.qgroup // spec.group):
                 return Selection(decode=decode, groups=prefill if can_share(spec) else None)
         elif max_seqlen_q <= 1:
-            return Selection(
-                gap=f"no compiled decode kernel covers the call: add the line "
-                f"{needed_decode(spec)} to VLLM_PAGED_DECODE_CONFIG's file{also} and rebuild"
-            )
-    if prefill:
-        return Selection(prefill, decode)
-    return Selection(
-        gap=f"no compiled prefill kernel covers the call: add the line "
-        f"{needed_prefill(spec)} to VLLM_CHUNK_PREFILL_CONFIG's file{also} and rebuild"
-    )
+            return _missing(needed_decode(spec), also)
+    return Selection(prefill, decode) if prefill else _missing(needed_prefill(spec), also)

@@ -2,6 +2,7 @@
 
 from dataclasses import astuple, dataclass, replace
 from itertools import product
+from typing import Any, ClassVar, get_args
 
 from ..core.formats import E4M3, FORMATS, Format
 
@@ -20,12 +21,17 @@ _FLAG = (False, True)
 
 @dataclass(frozen=True, order=True)
 class _Line:
+    kind: ClassVar[str]  # As the compiled module and the commands name it.
+    variable: ClassVar[str]  # Names the config file of this kind,
+    preset: ClassVar[str]  # which is otherwise this one.
+
     def __str__(self) -> str:
         return ",".join(str(field).lower() for field in astuple(self))
 
 
 @dataclass(frozen=True, order=True)
 class PrefillVariant(_Line):
+    kind, variable, preset = "prefill", "VLLM_CHUNK_PREFILL_CONFIG", "chunk_prefill_default.conf"
     headsize: int
     paged: bool
     causal: bool
@@ -50,6 +56,7 @@ class PrefillVariant(_Line):
 
 @dataclass(frozen=True, order=True)
 class DecodeVariant(_Line):
+    kind, variable, preset = "decode", "VLLM_PAGED_DECODE_CONFIG", "paged_decode_default.conf"
     qgroup: int
     headsize: int
     pagesize: int
@@ -70,6 +77,7 @@ class DecodeVariant(_Line):
 
 @dataclass(frozen=True, order=True)
 class LatentVariant(_Line):
+    kind, variable, preset = "latent", "QUIRE_LATENT_CONFIG", "latent_default.conf"
     rows: int
     sparse: bool
     prefill: bool  # Whether it takes shared prefixes and the requests that outgrow a decode tile.
@@ -87,6 +95,7 @@ class LatentVariant(_Line):
 
 
 Variant = PrefillVariant | DecodeVariant | LatentVariant
+KINDS: dict[str, Any] = {each.kind: each for each in get_args(Variant)}
 
 
 def latent_kernels_read(format: Format, sparse: bool) -> bool:

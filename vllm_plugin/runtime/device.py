@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..catalog.selection import Kernel, Selection, select
-from ..catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
+from ..catalog.variants import KINDS
 from ..core import settings
 from ..core.errors import FallbackError, IndexFault
 from ..core.spec import AttentionSpec
@@ -25,11 +25,10 @@ def extension() -> Any:
 
 
 def compiled_kernels(module: Any) -> list[Kernel]:
-    kinds = {"prefill": PrefillVariant, "decode": DecodeVariant, "latent": LatentVariant}
     kernels = []
     for index, (kind, tier, line, dtypes, columns) in enumerate(module.kernels()):
         values = [n if n > 1 else bool(n) for n in line]  # No size is as small as a flag.
-        kernels.append(Kernel(index, tier, kinds[kind](*values), dtypes, columns))
+        kernels.append(Kernel(index, tier, KINDS[kind](*values), dtypes, columns))
     return kernels
 
 

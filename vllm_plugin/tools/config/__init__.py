@@ -8,19 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from ...catalog import config_file
 from ...catalog.config_file import V
+from ...catalog.variants import KINDS
 from ...engine.auto import Choice
 from .. import model
 from ..rebuild import UNKNOWN_SOURCE, rebuild_command
-from .check import KINDS, check_files
+from .check import check_files
 
 if TYPE_CHECKING:
     from ...core.spec import AttentionSpec
-
-_VARIABLES = {
-    "prefill": config_file.PREFILL_VARIABLE,
-    "decode": config_file.DECODE_VARIABLE,
-    "latent": config_file.LATENT_VARIABLE,
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -96,11 +91,11 @@ def _write_files(args: argparse.Namespace, layers: "list[AttentionSpec]") -> dic
     for kind, variants in needed.items():
         path = folder / f"{kind}.conf"
         files |= _pending(path, KINDS[kind], variants, args.force)
-        variables[_VARIABLES[kind]] = str(path)
+        variables[KINDS[kind].variable] = str(path)
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
         path.write_text(text)
-    variables["QUIRE_DTYPES"] = ",".join(coverage.minimal_dtypes(layers))
+    variables["QUIRE_DTYPES"] = ",".join(sorted({layer.dtype_entry for layer in layers}))
     lines = {kind: list(map(str, variants)) for kind, variants in needed.items()}
     return {**lines, "environment": variables, "command": rebuild_command(variables)}
 
@@ -116,8 +111,8 @@ def _print_report(report: dict[str, Any], choice: Choice) -> None:
     if not (command := report["command"]):
         return
     print()
-    for kind, variable in _VARIABLES.items():
-        _print_lines(f"{report['environment'][variable]}:", report[kind] or ["(no lines)"])
+    for kind, each in KINDS.items():
+        _print_lines(f"{report['environment'][each.variable]}:", report[kind] or ["(no lines)"])
     _print_lines("\nTo build these kernels, in place of any that are installed:", [command])
     if UNKNOWN_SOURCE in command:
         print(f"A wheel holds no sources: replace {UNKNOWN_SOURCE} with the path of a checkout.")

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...catalog import config_file
-from ...catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
-
-KINDS: dict[str, Any] = dict(prefill=PrefillVariant, decode=DecodeVariant, latent=LatentVariant)
+from ...catalog.variants import KINDS, LatentVariant
 
 
 def _report(path: Path, kind: str | None) -> dict[str, Any]:

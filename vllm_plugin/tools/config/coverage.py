@@ -35,7 +35,3 @@ def minimal(layers: Sequence[AttentionSpec]) -> dict[str, list[Any]]:
         "decode": _fewest(map(needed_decode, decoding)),
         "latent": _fewest(latent),
     }
-
-
-def minimal_dtypes(layers: Sequence[AttentionSpec]) -> list[str]:
-    return sorted({layer.dtype_entry for layer in layers})

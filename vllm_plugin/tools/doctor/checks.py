@@ -222,8 +222,8 @@ def variants() -> list[dict[str, str]]:
         return []  # The check of the kernels reports it.
     rows: dict[tuple[str, str, str], list[str]] = {}
     for kernel in held:
-        phase = type(kernel.variant).__name__.removesuffix("Variant").lower()
-        rows.setdefault((phase, str(kernel.variant), kernel.tier), []).append(kernel.dtypes)
+        row = kernel.variant.kind, str(kernel.variant), kernel.tier
+        rows.setdefault(row, []).append(kernel.dtypes)
     return [
         {"phase": phase, "line": line, "tier": tier, "dtypes": ",".join(dtypes)}
         for (phase, line, tier), dtypes in rows.items()
