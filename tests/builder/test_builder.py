@@ -173,7 +173,7 @@ def test_the_toolkit_is_cuda_homes_or_the_first_new_enough(tmp_path, monkeypatch
 def test_only_a_build_for_hopper_has_its_units(listed, hopper_units, cuda_home, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     tiers = [unit.tier for unit in recipe_from_environment().units]
-    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 14 + 16 + 8)
+    assert (tiers.count("hopper"), tiers.count("portable")) == (hopper_units, 14 + 17 + 8)
 
 
 def test_recipe_holds_exactly_the_users_lines(cuda_home, tmp_path, monkeypatch):
