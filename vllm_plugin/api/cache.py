@@ -36,20 +36,16 @@ def write_kv_cache(
     before them. Writing another key there leaves the page's other keys wrong until they are
     written again.
     """
+    tensors = key, value, key_cache, value_cache, slot_mapping
     if torch.compiler.is_compiling():
         from . import ops
 
         scales = k_scale, v_scale, list(block_scales or ()), views.carried(block_scales)
-        tensors = key, value, key_cache, value_cache, slot_mapping
         ops.write_kv_cache(*tensors, *scales, validate, page_limit, saturated)
         return
 
     write = Write(
-        key=key,
-        value=value,
-        key_cache=key_cache,
-        value_cache=value_cache,
-        slot_mapping=slot_mapping,
+        *tensors,
         block_scales=views.named(block_scales, key_cache),
         k_scale=k_scale,
         v_scale=v_scale,

@@ -102,11 +102,7 @@ def write_kv_cache(
     saturated: Tensor | None,
 ) -> None:
     write = Write(
-        key=key,
-        value=value,
-        key_cache=key_cache,
-        value_cache=value_cache,
-        slot_mapping=slot_mapping,
+        *(key, value, key_cache, value_cache, slot_mapping),
         k_scale=k_scale,
         v_scale=v_scale,
         block_scales=views.named(block_scales or None, key_cache, kv_format),

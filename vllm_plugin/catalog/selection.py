@@ -128,9 +128,9 @@ def _is_wide(spec: AttentionSpec, max_seqlen_q: int) -> bool:
     return spec.group * queries > 16 and not spec.skims
 
 
-def needed_latent(spec: AttentionSpec, max_seqlen_q: int = 1) -> list[LatentVariant]:
+def needed_latent(spec: AttentionSpec) -> list[LatentVariant]:
     """The variants that suit a latent layer best: decode's, and unless it is sparse, prefill's."""
-    decode = LatentVariant(_best_qgroup(LATENT_ROWS, spec.group, max_seqlen_q), spec.sparse, False)
+    decode = LatentVariant(_best_qgroup(LATENT_ROWS, spec.group, 1), spec.sparse, False)
     return [decode] if spec.sparse else [decode, LatentVariant(max(LATENT_ROWS), False, True)]
 
 

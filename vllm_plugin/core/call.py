@@ -1,7 +1,7 @@
 """The arguments of one attention call, as checks, kernels and the fallback all take them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from torch import Tensor
 
@@ -91,7 +91,7 @@ class Call(_Viewed):
         return [self.softmax_scale, self.softcap, self.alibi_sqrt, views, *_forms(tensors)]
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Write(_Viewed):
     """The tensors of one cache write. Scales broadcast to (KV heads,), as descales do."""
 
@@ -100,6 +100,7 @@ class Write(_Viewed):
     key_cache: Tensor  # as Call.k, paged
     value_cache: Tensor
     slot_mapping: Tensor  # int64 or int32, contiguous
+    _: KW_ONLY
     block_scales: tuple[Tensor, ...] | None
     k_scale: Tensor | None
     v_scale: Tensor | None
