@@ -36,7 +36,7 @@ class Choice {
       const Choice choice(params, shared, phase, jobs[place], task - jobs[place].first_choice);
       ptx::await_predecessor();
       choice.sum_rows();
-      choice.quads_ > kThreads ? choice.pick<4>() : choice.pick<1>();
+      choice.pick();
     }
     start.end();
   }
@@ -44,6 +44,7 @@ class Choice {
  private:
   static constexpr int kWarps = kThreads / 32;
   static constexpr int kLoads = 8;  // That a thread has in flight.
+  static constexpr int kQuads = 2;  // Fours of neighbouring strips that it picks from in a round.
 
   // No strip's share is taken to be under this part of an even one. That bounds how far a bad
   // estimate can be weighed up, and adds as many picks at any length.
@@ -80,14 +81,11 @@ class Choice {
     return x ^ x >> 16;
   }
 
-  // Four strips' estimates. Those that the unit does not see may never have been written.
+  // Four strips' estimates. One that the row does not see has -inf.
   QUIRE_DEVICE float4 load(int row, int quad, bool wanted) const {
     float4 x = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
     if (wanted) x = reinterpret_cast<const float4*>(estimates_ + row * stride_)[quad];
-    const auto own = [&](float estimate, int i) {
-      return 4 * quad + i < seen_.end ? estimate : -INFINITY;
-    };
-    return {x.x, own(x.y, 1), own(x.z, 2), own(x.w, 3)};
+    return x;
   }
 
   // The warps share out the rows, and if those are few, their strips.
@@ -140,42 +138,45 @@ class Choice {
     return {blend.maximum, blend(a.y, b.y)};
   }
 
-  // Each thread has kQuads times four neighbouring strips in a round. A row whose total is NaN has
-  // no say.
-  template <int kQuads>
+  // Of the strips from `first` on. A row whose total is NaN has no say.
+  QUIRE_DEVICE void find_chances(int (&chances)[4 * kQuads], int first) const {
+    float shares[4 * kQuads];  // As estimates are.
+    QUIRE_UNROLL
+    for (float& share : shares) share = -INFINITY;
+#pragma unroll(kLoads / kQuads)
+    for (int row = 0; row < rows_; ++row) {
+      QUIRE_UNROLL
+      for (int q = 0; q < kQuads; ++q) {
+        const float4 x = load(row, least(first / 4 + q, quads_ - 1), true);
+        const float estimates[] = {x.x, x.y, x.z, x.w};
+        QUIRE_UNROLL
+        for (int i = 0; i < 4; ++i)
+          shares[4 * q + i] = fmaxf(shares[4 * q + i], estimates[i] - shared_.totals[row]);
+      }
+    }
+    const float scale = kCertain * ptx::reciprocal(params_.layer.phases[phase_].skim.threshold);
+    const float least_share = kLeastShare * ptx::reciprocal(seen_.size());
+    QUIRE_UNROLL
+    for (int i = 0; i < 4 * kQuads; ++i) {
+      const int strip = first + i;
+      const float chance =
+          fmaxf(1, fminf(fmaxf(ptx::exp2(shares[i]), least_share) * scale, kCertain));
+      const bool always = strip == seen_.begin || strip >= first_recent_;
+      chances[i] = !seen_.holds(strip, 1) ? 0 : always ? kCertain : int(ceilf(chance));
+    }
+  }
+
   QUIRE_DEVICE void pick() const {
-    const float scale = kCertain / params_.layer.phases[phase_].skim.threshold,
-                least_share = kLeastShare / seen_.size();
     Tally line(shared_.exchange);
     line.total = start_;
 #pragma unroll 1
-    for (int round = 0; round < quads_; round += kQuads * kThreads) {
-      const int first = round + kQuads * threadIdx.x;
-      float shares[4 * kQuads];  // As estimates are.
+    for (int round = 0; round < seen_.end; round += 4 * kQuads * kThreads) {
+      const int first = round + 4 * kQuads * threadIdx.x;
+      int chances[4 * kQuads] = {}, sum = 0;
+      if (first < seen_.end) find_chances(chances, first);
       QUIRE_UNROLL
-      for (float& share : shares) share = -INFINITY;
-#pragma unroll(kLoads / kQuads)
-      for (int row = 0; row < rows_; ++row) {
-        QUIRE_UNROLL
-        for (int q = 0; q < kQuads; ++q) {
-          const float4 x = load(row, first + q, first + q < quads_);
-          const float estimates[] = {x.x, x.y, x.z, x.w};
-          QUIRE_UNROLL
-          for (int i = 0; i < 4; ++i)
-            shares[4 * q + i] = fmaxf(shares[4 * q + i], estimates[i] - shared_.totals[row]);
-        }
-      }
-
-      int chances[4 * kQuads], sum = 0;
-      QUIRE_UNROLL
-      for (int i = 0; i < 4 * kQuads; ++i) {
-        const int strip = 4 * first + i;
-        const float chance =
-            fmaxf(1, fminf(ceilf(fmaxf(ptx::exp2(shares[i]), least_share) * scale), kCertain));
-        const bool always = strip == seen_.begin || strip >= first_recent_;
-        sum += chances[i] = !seen_.holds(strip, 1) ? 0 : always ? kCertain : int(chance);
-      }
-      const int64_t before = line.add(sum);
+      for (const int chance : chances) sum += chance;
+      const uint64_t before = line.add(sum);
       Chosen* entry =
           reinterpret_cast<Chosen*>(list_ + SkimLayout::kListHeader) + before / kCertain;
       int along = before % kCertain;
@@ -183,7 +184,7 @@ class Choice {
       for (int i = 0; i < 4 * kQuads; ++i) {
         along += chances[i];
         if (along >= kCertain)
-          *entry++ = Chosen::of(first_strip_ + 4 * first + i, chances[i]), along -= kCertain;
+          *entry++ = Chosen::of(first_strip_ + first + i, chances[i]), along -= kCertain;
       }
     }
     if (threadIdx.x == 0) finish(int(line.total / kCertain));

@@ -27,6 +27,16 @@ class Softcap {
   float cap_, inverse_;
 };
 
+// A kernel's traits, for the calls that are `plain`. The code of the rarer features is then left
+// out of its loop. Even jumped over, it costs Hopper prefill up to 6%.
+template <class Kernel>
+struct Plain : Kernel {};
+
+template <class Kernel>
+constexpr bool kAllFeatures = true;
+template <class Kernel>
+constexpr bool kAllFeatures<Plain<Kernel>> = false;
+
 // A warp's rows, where they follow each other in their piece's tile.
 template <Phase kPhase, class Fragment>
 struct TileRows {
@@ -44,6 +54,7 @@ class Scores {
   using Variant = typename Kernel::Variant;
   using Format = typename Kernel::Format;
   static constexpr int kRows = Fragment::kRows;
+  static constexpr bool kAll = kAllFeatures<Kernel>;
 
  public:
   // Rotated queries are normalised, each by a power of two. These undo that.
@@ -53,7 +64,7 @@ class Scores {
   QUIRE_DEVICE Scores(const AttentionParams& params, const Piece& piece, WarpQueries rows)
       : params_(&params), piece_(&piece), rows_(rows), scale_(scale_of(piece.rows.first.request)) {
     // Scaling inside the exponential takes one positive scale.
-    const bool shaped = params.shaped | !(scale_ > kLeastScale) | scales_differ();
+    const bool shaped = (kAll & params.shaped) | !(scale_ > kLeastScale) | scales_differ();
     const Range keys = unmasked();
     plain_ = {keys.begin, shaped ? kAllShaped : keys.end};
     QUIRE_UNROLL
@@ -116,7 +127,7 @@ class Scores {
 
   QUIRE_DEVICE Range unmasked() const {
     const Range keys = visibility().to_all(piece_->rows.positions(0, piece_->rows.tokens));
-    return {keys.begin, params_->key_ranges ? 0 : keys.end};
+    return {keys.begin, kAll && params_->key_ranges ? 0 : keys.end};
   }
 
   QUIRE_DEVICE float scale_of(int request) const {
@@ -127,7 +138,7 @@ class Scores {
   }
 
   QUIRE_DEVICE bool scales_differ() const {
-    return Variant::kMayGroup & piece_->rows.grouped() & params_->descales_by_request;
+    return kAll & Variant::kMayGroup & piece_->rows.grouped() & params_->descales_by_request;
   }
 
   QUIRE_DEVICE QueryRow query(int r) const { return rows_.at(params_->layer, *piece_, r); }
@@ -147,6 +158,7 @@ class Scores {
         if (Fragment::row(i) == r) scores[i] = __fmul_rn(scores[i], scale);
       }
     }
+    if (!kAll) return;
     if (params_->softcap > 0) {
       const Softcap softcap(params_->softcap);
       QUIRE_UNROLL
@@ -188,7 +200,7 @@ class Scores {
     }
     // A token with two ranges of its own sees no key outside them. They only hide, so no plan needs
     // them.
-    if (params_->key_ranges) [[unlikely]] {
+    if (kAll && params_->key_ranges) [[unlikely]] {
       QUIRE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const int4 ends = params_->key_ranges[least(token(query(r)).row, params_->tokens - 1)];

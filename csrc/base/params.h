@@ -54,12 +54,14 @@ struct AttentionParams : StepParams {
   // What the rest comes to, so that a kernel tests one flag on its usual path.
   bool shaped;  // Whether scores are scaled ahead of the exponential.
   bool descales_by_request;
+  bool plain;        // Whether the call has none of the rarer features; see attention/scores.cuh.
   bool bare_output;  // Whether a row's result is only its sums over its total, in 16 bits.
 
   void summarise() {
     // Otherwise a huge score changes that for a whole warp, which batch invariance must not notice.
     shaped = softcap > 0 || alibi_slopes.data || layer.invariant;
     descales_by_request = q_descale.request_stride || k_descale.request_stride;
+    plain = !shaped && !descales_by_request && !key_ranges && !output_scale;
     bare_output = !lse && !sinks && !output_scale && !layer.invariant;
   }
 };

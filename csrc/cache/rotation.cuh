@@ -70,16 +70,22 @@ struct Channels {
   }
 };
 
+// From the `larger_magnitude` of each of the four lanes that hold a row.
+template <class T>
+QUIRE_DEVICE float row_magnitude(uint32_t magnitudes) {
+  float top = fmaxf(ptx::to_float<T>(magnitudes), ptx::to_float<T>(magnitudes >> 16));
+  top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+  return fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+}
+
 // Queries meet keys in fp16, which lacks bfloat16's range. So each row is divided by the power of
 // two that puts its largest channel just under 2^15, and its scores are multiplied by it again.
 struct QueryGain {
   float value, inverse;
 
-  // From the `larger_magnitude` of each of the four lanes that hold the row.
   template <class T>
   static QUIRE_DEVICE QueryGain of(uint32_t magnitudes) {
-    float top = fmaxf(ptx::to_float<T>(magnitudes), ptx::to_float<T>(magnitudes >> 16));
-    top = fmaxf(top, __shfl_xor_sync(~0u, top, 1)), top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+    const float top = row_magnitude<T>(magnitudes);
     const uint32_t exponent = most(__float_as_uint(top) >> 23, 127u - 46) - 14;
     return {__uint_as_float(exponent << 23), __uint_as_float((254 - exponent) << 23)};
   }

@@ -81,21 +81,21 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
 
     for (unsigned number = 0; stream.piece(number).exists(); ++number) {
       const Piece& piece = stream.piece(number);
-      const Queries queries(params, piece, shared.queries);
+      const Queries queries(params, piece, 0, &shared.queries);
       RowSoftmax softmax(params, piece, 0);
-      queries.give_gains(softmax.gains);
+
       float sums[Mma::kSums] = {};
 
       int stage = 0;
       for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
-        const auto keys = stream.keys(piece, tile);
         stage = stream.advance();
+
         auto& pairs = shared.stages[warp][stage].pairs;
         float scores[Policy::kStrips * Mma::kScores] = {};
         QUIRE_UNROLL
         for (int s = 0; s < Policy::kStrips; s += Policy::kPageStrips)
           Mma::template score<Policy::kPageStrips>(scores + s * Mma::kScores, queries, pairs + s);
-        softmax.admit(scores, keys);
+        softmax.admit(scores, stream.keys(piece, tile));
         softmax.rescale(sums);
         softmax.weigh(scores);
         QUIRE_UNROLL

@@ -64,15 +64,17 @@ template <class Variant, class Format>
 struct DecodePolicy {
   static constexpr int kColumns = Variant::kHeadSize;
   using Pair = StripPair<Format, kColumns>;
+  using Source = KeySource<kChosenKeys<Variant, Format>>;
 
   // TMA wants rows of whole lines, and cannot copy a row's few bytes of block scales.
   static constexpr bool kBoxed = Pair::Side::kChunks % 8 == 0 && !Format::kBlockScaled;
 
   // A stage is about 8 KiB, if the sums leave registers for a second strip's scores.
   static constexpr bool kCrowded = Variant::kQGroup * kColumns >= 128 * 32;
-  static constexpr int kStrips = sizeof(Pair) <= 5120 && !kCrowded ? 2 : 1;
+  // Chosen strips are each looked up alone, which twice the warps hide better than two strips do.
+  static constexpr bool kScattered = Source::kMaySkim && kColumns == 128 && Variant::kQGroup == 8;
+  static constexpr int kStrips = sizeof(Pair) <= 5120 && !kCrowded && !kScattered ? 2 : 1;
   static constexpr int kWarpKeys = kStrips * kStripKeys;
-  using Source = KeySource<kChosenKeys<Variant, Format>>;
   // Those that are sure to share a page.
   static constexpr int kPageStrips =
       Source::kMaySkim ? 1 : least(kStrips, Variant::kPageSize / kStripKeys);
@@ -98,7 +100,7 @@ struct DecodePolicy {
   // An anchored stage takes so long to unpack that the bus idles unless two more are in flight.
   static constexpr bool kSlowToUnpack =
       kAnchored<Format> && Variant::kQGroup == 8 && sizeof(Stage) <= 8192;
-  static constexpr int kStages = kSmall || kSlowToUnpack || kWarps == 1 ? 3 : 2;
+  static constexpr int kStages = (kSmall || kSlowToUnpack || kWarps == 1) && !kScattered ? 3 : 2;
   static constexpr int kKeys = kWarps * kWarpKeys;
 
   // The stream is at most kStages pieces ahead of the arithmetic.

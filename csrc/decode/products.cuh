@@ -20,8 +20,7 @@ class DecodeMma {
   template <int kStrips, class Queries>
   static QUIRE_DEVICE void score(float* scores, const Queries& queries, Pair* pairs) {
     if constexpr (kAnchored<Format>) {
-      score_anchored<kStrips>(scores, queries, pairs->keys.anchor,
-                              [&](int s) -> auto& { return pairs[s].keys.stored; });
+      score_anchored<kStrips>(scores, queries, pairs);
     } else {
       QUIRE_UNROLL
       for (int s = 0; s < kStrips; ++s) {

@@ -153,6 +153,7 @@ class DecodeStream {
       take_piece<Source::kMaySkim>(state_.pieces[number_ % Policy::kPieces], params_, state_.run);
     __syncwarp();
     tile_ = piece(number_).tiles.begin;
+    read_entries(tile_);
   }
 
   // A step ahead of the copies, so that they never wait for the block table.
@@ -160,12 +161,18 @@ class DecodeStream {
     length_ = live_length(piece(number_));
     QUIRE_UNROLL
     for (int page = 0; page < kPages; ++page) {
-      keys_[page] = Source::strip(piece(number_), first_key(tile_) + page * kPageKeys).first;
+      const int at = first_key(tile_) + page * kPageKeys;
+      keys_[page] = Source::strip(piece(number_), at, entries_[page]).first;
       pages_[page] = {params_, piece(number_), page_key(page), kPageKeys};
     }
-    // A list's entries come a step before that.
-    if (Source::kMaySkim && piece(number_).chosen)
-      ptx::prefetch_near(piece(number_).chosen + first_key(tile_ + 1) / kStripKeys);
+    read_entries(tile_ + 1);
+  }
+
+  // And a step ahead of that, so that the table never waits for a list.
+  QUIRE_DEVICE void read_entries(int tile) {
+    QUIRE_UNROLL
+    for (int page = 0; page < kPages; ++page)
+      entries_[page] = Source::entry(piece(number_), first_key(tile) + page * kPageKeys);
   }
 
   const MappedParams& maps_;
@@ -177,6 +184,7 @@ class DecodeStream {
   int tile_ = 0, stage_ = 0, parity_ = 1, length_ = 0;
   PageLookup<true> pages_[kPages];
   int keys_[kPages];  // The first in each of those, if the source may be a list.
+  Chosen entries_[kPages];
 };
 
 }  // namespace quire::portable

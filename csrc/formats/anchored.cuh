@@ -35,8 +35,6 @@ struct Anchored : Fp4<Minifloat<5, 3, 0xE2>> {
   // One lane's 16 codes of a block: the same word of its three 16-byte chunks. Chunk i has quarter
   // i in the low six bits of its bytes, and two bits of the last quarter above them.
   struct Codes {
-    static constexpr float kZero = kZeroCode;
-
     uint32_t words[3];
 
     // The four of a quarter, each in 16 bits, under this upper byte.

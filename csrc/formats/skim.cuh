@@ -24,26 +24,31 @@ struct Skim : Anchored {
     uint32_t low[kStripKeys][4];
   };
 
-  // The three high bits of a lane's 16 codes. The low ones are taken to be halfway.
+  // The three high bits of a lane's 16 codes, each at the top of a byte.
   struct CoarseCodes {
-    static constexpr float kZero = kZeroCode - 3.5f;
+    static constexpr int kLevel = 4;  // What one level counts for there.
+    static constexpr int kZero =
+        kLevel * (kZeroCode - 3.5f);  // The low bits are taken to be halfway.
 
-    uint32_t top, third;
+    uint32_t words[4];
 
-    template <uint32_t kHighByte>
-    QUIRE_DEVICE uint2 of(int quarter) const {
-      const auto pair = [&](int p) {
-        const uint32_t three = ptx::select_bits(p % 2 ? 0xCCCCCCCC : 0x33333333, top,
-                                                ptx::rotate_left(by_pairs(third), -1));
-        return ptx::rotate_left(three, 4 - 2 * p) & 0x00380038 | kHighByte * 0x01000100;
-      };
-      return {pair(2 * quarter), pair(2 * quarter + 1)};
+    // Shifts to the left where it can: those go to the multiplier, and the logic unit is the busy
+    // one.
+    QUIRE_DEVICE CoarseCodes(uint32_t top, uint32_t third) {
+      const uint32_t nibbles[] = {ptx::select_bits(0xCCCCCCCC, top << 2, by_pairs(third) << 1),
+                                  ptx::select_bits(0xCCCCCCCC, top, by_pairs(third) >> 1)};
+      QUIRE_UNROLL
+      for (int word = 0; word < 4; ++word)
+        words[word] = nibbles[word % 2] << (word < 2 ? 4 : 0) & 0xE0E0E0E0;
+    }
+
+    // Which code a byte has.
+    static QUIRE_DEVICE constexpr int code_in(int word, int byte) {
+      return 2 * (byte % 2 * 4 + word) + byte / 2;
     }
   };
 
   struct Codes {
-    static constexpr float kZero = kZeroCode;
-
     uint32_t top, third, fourth, low;
 
     // Once the planes are turned so that a code's bits lie side by side, two selections serve two
@@ -73,12 +78,8 @@ struct Skim : Anchored {
 
     QUIRE_DEVICE uint32_t factors(int row, int block) { return coarse[block].factors[row]; }
 
-    QUIRE_DEVICE CoarseCodes codes(int row, int block, int part) {
+    QUIRE_DEVICE CoarseCodes coarse_codes(int row, int block, int part) {
       return {coarse[block].top[row][part], coarse[block].third[row][part]};
-    }
-
-    QUIRE_DEVICE void load(CoarseCodes (&rows)[2], int block, int lane) {
-      rows[0] = codes(lane / 4, block, lane % 4), rows[1] = codes(lane / 4 + 8, block, lane % 4);
     }
   };
 
@@ -93,8 +94,9 @@ struct Skim : Anchored {
     }
 
     QUIRE_DEVICE Codes codes(int row, int block, int part) {
-      const CoarseCodes high = CoarseStrip<kBlocks>::codes(row, block, part);
-      return {high.top, high.third, fine[block].fourth[row][part], fine[block].low[row][part]};
+      const Coarse& high = this->coarse[block];
+      return {high.top[row][part], high.third[row][part], fine[block].fourth[row][part],
+              fine[block].low[row][part]};
     }
 
     QUIRE_DEVICE void load(Codes (&rows)[2], int block, int lane) {

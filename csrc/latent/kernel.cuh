@@ -40,15 +40,8 @@ struct Latent : Portable<Latent<Variant_, T_, Format_>> {
 
   static QUIRE_DEVICE void run(const MappedParams& mapped, Shared& shared) {
     const AttentionParams& params = mapped.attention;
-    if (!shared.queue.enter(params, [] {})) return;
-    for (const Piece* last = nullptr;; last = &shared.piece) {
-      __syncthreads();
-      if (threadIdx.x == 0) shared.queue.next(shared.piece, params, last);
-      __syncthreads();
-      if (!last) shared.queue.begin();
-      if (!shared.piece.exists()) return shared.queue.end();
-      attend_piece(params, shared, shared.piece);
-    }
+    each_piece(shared.queue, params, shared.piece,
+               [&] { attend_piece(params, shared, shared.piece); });
   }
 
  private:

@@ -2,6 +2,7 @@
 // 16-row side, and the queries its 8-column side. So no head is padding beyond a multiple of eight.
 #pragma once
 
+#include "attention/queries.cuh"
 #include "cache/operands.cuh"
 #include "latent/policy.cuh"
 
@@ -91,8 +92,7 @@ class LatentMma {
   static QUIRE_DEVICE void load(uint32_t* to, const AttentionParams& params, const Piece& piece,
                                 int first_row, const View& queries, Range columns) {
     const QueryRow row(params.layer.phases[Variant::kPhase], piece, first_row + lane_id() / 4);
-    const int token =
-        row.exists ? token_of<Variant::kMayGroup>(params, piece, row.down).row : params.tokens;
+    const int token = query_token<Variant::kMayGroup>(params, piece, row);
     Operands::load_query(to, queries.row(0, token, row.head) + 2 * columns.begin, [&](int column) {
       return token < params.tokens && column < columns.size();
     });

@@ -17,20 +17,18 @@ struct PromptEstimate {
   using Format = typename Reader::Format;
   static constexpr int kDepth = Variant::kHeadSize, kKeys = skimmed_strip_keys(kPrefill);
 
-  // Q stays in registers. While one block dequantises or weighs, another multiplies.
+  // While one block dequantises or weighs, another multiplies.
   static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1, kWarps = kKeys / kStripKeys;
   static constexpr int kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
-  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kBlocksPerSm = kDepth <= 128 ? 3 : 2;
 
   using Fragment = QueriesDown<kWarpTiles>;
   using Mma = PrefillMma<kWarpTiles, kDepth>;
   using KeyCopy = TileCopy<T, Format, true, kKeys, kDepth, kWarps, Operand::kKeys>;
 
   struct Shared {
-    union {
-      Tile<kRows, kDepth> q;
-      Tile<kKeys, kDepth> k[2];
-    };
+    Tile<kRows, kDepth> q;
+    Tile<kKeys, kDepth> k;
     KeyCopy k_copy;
     Piece piece;
   };
@@ -50,10 +48,20 @@ struct PromptEstimate {
   }
 
  private:
+  // Only a mask and the stores ask for these, so each has one register.
   struct SampledRows {
-    QueryRow rows[Fragment::kRows];
+    int packed[Fragment::kRows];  // Negative if the row does not exist.
 
-    QUIRE_DEVICE QueryRow at(const Layer&, const Piece&, int r) const { return rows[r]; }
+    static QUIRE_DEVICE int pack(const QueryRow& row) {
+      return row.exists ? row.down << 16 | row.head : -1;
+    }
+
+    QUIRE_DEVICE QueryRow at(const Layer&, const Piece&, int r) const {
+      const int bits = opaque(packed[r]);
+      QueryRow row;
+      row.down = bits >> 16, row.head = bits & 0xFFFF, row.exists = bits >= 0;
+      return row;
+    }
   };
 
   static QUIRE_DEVICE void estimate(const AttentionParams& params, Shared& shared, const Job& job,
@@ -94,10 +102,10 @@ struct PromptEstimate {
     SampledRows rows;
     QUIRE_UNROLL
     for (int r = 0; r < Fragment::kRows; ++r)
-      rows.rows[r] = query_at(warp_row + Fragment::warp_row(r));
+      rows.packed[r] = rows.pack(query_at(warp_row + Fragment::warp_row(r)));
     float* out = params.sums + layout.estimates(across, first_row + warp_row);
     weigh_strips(params, shared, rows, [&](int r, int strip, float estimate) {
-      if (rows.rows[r].exists) out[Fragment::warp_row(r) * layout.strips + strip] = estimate;
+      if (rows.packed[r] >= 0) out[Fragment::warp_row(r) * layout.strips + strip] = estimate;
     });
   }
 
@@ -115,16 +123,11 @@ struct PromptEstimate {
 
     ptx::await_copies<1>();
     __syncwarp();
-    uint32_t queries[kWarpTiles][kDepth / 16][4];
-    QUIRE_UNROLL
-    for (int t = 0; t < kWarpTiles; ++t) {
-      if constexpr (kRotatesQueries<T, Format>)
-        rotate_rows(shared.q, warp_row + 16 * t, softmax.gains + 2 * t);
+    if constexpr (kRotatesQueries<T, Format>) {
       QUIRE_UNROLL
-      for (int step = 0; step < kDepth / 16; ++step)
-        Mma::template load_square<false>(queries[t][step], shared.q, warp_row + 16 * t, step);
+      for (int t = 0; t < kWarpTiles; ++t)
+        rotate_rows(shared.q, warp_row + 16 * t, softmax.gains + 2 * t);
     }
-    __syncthreads();
 
     float estimates[Fragment::kRows] =
         {};  // The four lanes of a row keep four strips', and store them together.
@@ -132,16 +135,14 @@ struct PromptEstimate {
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       const typename KeyCopy::Pages next(params, piece, tile + 1, warp);
       ptx::await_copies<0>();
-      shared.k_copy.land(shared.k[tile % 2], warp);
+      __syncthreads();
+      shared.k_copy.land(shared.k, warp);
       if (tile + 1 < tiles.end) shared.k_copy.fetch(params, piece, next, warp);
       ptx::commit_copies();
       __syncthreads();
 
       float scores[kWarpTiles * kKeys / 2] = {};
-      Mma::template score<Fp16>(scores, shared.k[tile % 2], [&](uint32_t (&q)[4], int t, int step) {
-        QUIRE_UNROLL
-        for (int i = 0; i < 4; ++i) q[i] = queries[t][step][i];
-      });
+      Mma::template score<Fp16>(scores, shared.q, warp_row, shared.k);
       softmax.admit(scores, SpanSource::tile<kKeys>(piece, tile * kKeys));
       QUIRE_UNROLL
       for (float& sum : softmax.sum) sum = 0;
@@ -151,7 +152,8 @@ struct PromptEstimate {
       const int own = tile / 4 * 4 + lane_id() % 4;
       QUIRE_UNROLL
       for (int r = 0; r < Fragment::kRows; ++r) {
-        if (own == tile) estimates[r] = softmax.maximum[r] + ptx::log2(softmax.sum[r]);
+        if (own >= tile)
+          estimates[r] = own > tile ? -INFINITY : softmax.maximum[r] + ptx::log2(softmax.sum[r]);
         if (tile % 4 == 3 || tile + 1 == tiles.end) store(r, own, estimates[r]);
       }
     }

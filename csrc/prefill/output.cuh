@@ -62,8 +62,9 @@ QUIRE_DEVICE void write_parts(const AttentionParams& params, const Piece& piece,
     const auto target = RowTarget::part<Kernel::Variant::kMayGroup>(
         params, params.layer.phases[Kernel::Variant::kPhase], piece,
         corner.row + Fragment::warp_row(r));
-    const float scale =
-        params.layer.invariant ? 1 : value_scale<Kernel>(params, piece, target.request);
+    const float scale = kAllFeatures<Kernel> && params.layer.invariant
+                            ? 1
+                            : value_scale<Kernel>(params, piece, target.request);
     const RowWriter<typename Kernel::T> writer(params, target, totals.maximum[r], totals.sum[r],
                                                scale, lane % 4 == 0 && corner.column == 0);
     QUIRE_UNROLL
@@ -74,21 +75,23 @@ QUIRE_DEVICE void write_parts(const AttentionParams& params, const Piece& piece,
 }
 
 // Writes row r of a thread in 16 bits. Neighbouring lanes trade halves, so that each holds four
-// adjacent columns and the four lanes of a row fill a 32-byte sector.
+// adjacent columns and the four lanes of a row fill a 32-byte sector. The lane's start at
+// `sector_column`.
 template <class Fragment, int kSums, class Pack, class Store>
-QUIRE_DEVICE void write_by_sectors(const float (&sums)[kSums], int r, Pack pack, Store store) {
+QUIRE_DEVICE void write_by_sectors(const float (&sums)[kSums], int r, int lane, Pack pack,
+                                   Store store) {
   constexpr int kStep = 2 * Fragment::kRows;  // Sums between one 8 columns and the next.
-  const int lane = fresh_lane_id();
   const bool odd = lane % 2;
   QUIRE_UNROLL
   for (int i = 2 * r; i < kSums; i += 2 * kStep) {
     const uint32_t low = pack(sums[i], sums[i + 1]),
                    high = pack(sums[i + kStep], sums[i + kStep + 1]);
     const uint32_t traded = __shfl_xor_sync(~0u, odd ? low : high, 1);
-    store(Fragment::offset(i) + odd * 8 + (lane & 2) * 2,
-          odd ? uint2{traded, high} : uint2{low, traded});
+    store(Fragment::offset(i), odd ? uint2{traded, high} : uint2{low, traded});
   }
 }
+
+QUIRE_DEVICE int sector_column(int lane) { return lane % 2 * 8 + (lane & 2) * 2; }
 
 // Most rows end here, in code without a branch. A short prompt's piece has only a tile or two, and
 // the tensor cores wait while it ends.
@@ -96,14 +99,16 @@ template <class Kernel, class Fragment, int kSums>
 QUIRE_DEVICE void write_bare_rows(const AttentionParams& params, const Piece& piece, Corner corner,
                                   const Totals<Fragment::kRows>& totals, const float (&sums)[kSums],
                                   float scale) {
+  const int lane = fresh_lane_id();
   QUIRE_UNROLL
   for (int r = 0; r < Fragment::kRows; ++r) {
     const auto row = RowTarget::result(params.layer.phases[Kernel::Variant::kPhase], piece,
                                        corner.row + Fragment::warp_row(r));
     const float factor = scale * inverse_total(totals.sum[r]);
-    char* target = params.out.row(0, row.token, row.head) + 2 * corner.column;
+    char* target =
+        params.out.row(0, row.token, row.head) + 2 * (corner.column + sector_column(lane));
     write_by_sectors<Fragment>(
-        sums, r,
+        sums, r, lane,
         [&](float x, float y) { return ptx::pack<typename Kernel::T>(x * factor, y * factor); },
         [&](int column, uint2 pairs) {
           if (row.exists) *reinterpret_cast<uint2*>(target + 2 * column) = pairs;
@@ -120,7 +125,7 @@ QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, 
   const bool whole = piece.to.kind == Destination::kOutput;
   if (whole & params.bare_output & (params.layer.head_size_v == Kernel::kColumns)) [[likely]]
     return write_bare_rows<Kernel, Fragment>(params, piece, corner, totals, sums, scale);
-  if (!Variant::kLatent && params.layer.invariant) [[unlikely]] {
+  if (kAllFeatures<Kernel> && !Variant::kLatent && params.layer.invariant) [[unlikely]] {
     if (carry<Kernel, Fragment>(params, piece, corner, totals, sums, scale)) return;
     scale = 1;
   }
@@ -133,15 +138,17 @@ QUIRE_DEVICE void write_rows(const AttentionParams& params, const Piece& piece, 
         RowTarget::result(params.layer.phases[Variant::kPhase], piece,
                           corner.row + Fragment::warp_row(r)),
         totals.maximum[r], totals.sum[r], scale, lane % 4 == 0 && corner.column == 0);
-    if (params.output_scale) [[unlikely]] {
+    if (kAllFeatures<Kernel> && params.output_scale) [[unlikely]] {
       QUIRE_UNROLL
       for (int i = 2 * r; i < kSums; i += 2 * Fragment::kRows)
         writer.write_fp8(corner.column + Fragment::offset(i) + lane % 4 * 2, sums[i], sums[i + 1]);
       continue;
     }
     write_by_sectors<Fragment>(
-        sums, r, [&](float x, float y) { return writer.pack(x, y); },
-        [&](int column, uint2 pairs) { writer.write_packed(corner.column + column, pairs); });
+        sums, r, lane, [&](float x, float y) { return writer.pack(x, y); },
+        [&](int column, uint2 pairs) {
+          writer.write_packed(corner.column + sector_column(lane) + column, pairs);
+        });
   }
 }
 

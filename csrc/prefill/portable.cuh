@@ -55,20 +55,11 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
 
   static QUIRE_DEVICE void run(const MappedParams& mapped, Shared& shared) {
     const AttentionParams& params = mapped.attention;
-    if (!Queue::enter(params, [] {})) return;
-    ptx::await_and_release();  // In this order, which decode relies on.
-    for (const Piece* last = nullptr;; last = &shared.piece) {
-      if (threadIdx.x == 0) Queue::next(shared.piece, params, last);
-      __syncthreads();
-      if (!shared.piece.exists()) return;
-      attend_piece(params, shared, shared.piece);
-      __syncthreads();
-    }
+    each_piece(PrefillQueue<Variant, false, Source::kMaySkim>(), params, shared.piece,
+               [&] { attend_piece(params, shared, shared.piece); });
   }
 
  private:
-  using Queue = PrefillQueue<Variant, false, Source::kMaySkim>;
-
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
     const int warp = warp_id(), first_row = warp * 16 * kWarpTiles;
@@ -92,9 +83,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
         }
       }
       float scores[kScores] = {};
-      Mma::template score<Key>(scores, shared.k, [&](uint32_t (&q)[4], int t, int step) {
-        Mma::template load_square<false>(q, shared.q, first_row + 16 * t, step);
-      });
+      Mma::template score<Key>(scores, shared.q, first_row, shared.k);
 
       land(shared.v_copy, shared.v, warp);
       if (tile + 1 < piece.tiles.end) shared.k_copy.fetch(params, piece, pages, warp, &shared.k);

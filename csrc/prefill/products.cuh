@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/fragments.cuh"
+#include "attention/queries.cuh"
 #include "cache/strip.cuh"
 #include "ptx/mma.cuh"
 
@@ -16,15 +17,11 @@ struct PrefillMma {
   static QUIRE_DEVICE void fetch_queries(Target& tile, const AttentionParams& params,
                                          const Piece& piece, int first_row, QueryAt query_at) {
 #pragma unroll 1
-    for (int row = first_row + fresh_lane_id() / 4; row < first_row + 16 * kTiles; row += 8) {
+    for (int row = first_row + fresh_lane_id() / 8; row < first_row + 16 * kTiles; row += 4) {
       const QueryRow query = query_at(row);
-      const int token =
-          query.exists ? token_of<kMayGroup>(params, piece, query.down).row : params.tokens;
-      const char* from = params.q.row(0, token, query.head);
-      for (int chunk = fresh_lane_id() % 4; chunk < kDepth / 8; chunk += 4) {
-        ptx::copy_async<16>(tile.chunk(row, chunk), from + 16 * chunk,
-                            token < params.tokens && 8 * chunk < params.layer.head_size);
-      }
+      gather_query(tile, row, {0, tile.kSlabs}, params, params.q,
+                   query_token<kMayGroup>(params, piece, query), query.head,
+                   params.layer.head_size);
     }
   }
 
@@ -35,21 +32,23 @@ struct PrefillMma {
         m, tile.chunk(lane_id() % 16, 2 * step + lane_id() / 16) + 8 * row);
   }
 
-  // scores += Q times K transposed. `query(operand, tile, step)` gives a square of Q.
-  template <class T, class Keys, class Query>
-  static QUIRE_DEVICE void score(float* scores, Keys& keys, Query query) {
+  // scores += the warp's rows of Q times K transposed. K's matrices go across, then down, so that
+  // each product's two lie in neighbouring registers.
+  template <class T, class Queries, class Keys>
+  static QUIRE_DEVICE void score(float* scores, Queries& queries, int first_row, Keys& keys) {
+    const int row = lane_id() / 16 * 8 + lane_id() % 8, half = lane_id() / 8 % 2;
     QUIRE_UNROLL
     for (int step = 0; step < kDepth / 16; ++step) {
       uint32_t q[kTiles][4], k[4];
       QUIRE_UNROLL
-      for (int t = 0; t < kTiles; ++t) query(q[t], t, step);
+      for (int t = 0; t < kTiles; ++t) load_square<false>(q[t], queries, first_row + 16 * t, step);
       QUIRE_UNROLL
       for (int key = 0; key < Keys::kRows; key += 16) {
-        load_square<false>(k, keys, key, step);
+        ptx::load_matrices<false>(k, keys.chunk(row, 2 * step + half) + 8 * key);
         QUIRE_UNROLL
         for (int t = 0; t < kTiles; ++t) {
-          ptx::mma<T>(scores + Fragment::entry(t, key), q[t], k[0], k[2]);
-          ptx::mma<T>(scores + Fragment::entry(t, key + 8), q[t], k[1], k[3]);
+          ptx::mma<T>(scores + Fragment::entry(t, key), q[t], k[0], k[1]);
+          ptx::mma<T>(scores + Fragment::entry(t, key + 8), q[t], k[2], k[3]);
         }
       }
     }

@@ -46,4 +46,13 @@ QUIRE_DEVICE void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1
 #undef QUIRE_MMA
 }
 
+// d += a (16x32 unsigned bytes) times b (32x8 signed ones), laid out as above with bytes in fours.
+QUIRE_DEVICE void mma_bytes(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "
+      "%9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 }  // namespace quire::ptx

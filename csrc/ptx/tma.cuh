@@ -60,11 +60,13 @@ QUIRE_DEVICE void load_box(void* to, const CUtensorMap& map, Barrier& barrier, C
 }
 
 // Copies a run of bytes as they are, and counts them on `barrier`.
-QUIRE_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+QUIRE_DEVICE void load_bytes(void* to, const void* from, int bytes, Barrier& barrier,
+                             bool read_once = false) {
   asm volatile(
       "cp.async.bulk." QUIRE_BULK_TARGET
-      ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(barrier.address())
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(l2_policy(read_once))
       : "memory");
 }
 

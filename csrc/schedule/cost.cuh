@@ -157,9 +157,9 @@ QUIRE_ANYWHERE int least_skimmed_keys(const Tiling& tiling) {
 }
 
 // A decode's time when skimmed, over its time when read whole. The estimate reads a third of the
-// bytes.
+// bytes, and scattered strips cost half as much again as a span's.
 QUIRE_ANYWHERE float skimmed_decode_share(const Tiling& tiling, int keys) {
-  return least(1.f, 0.36f + 1.1f * tiling.skim.tiles * tiling.keys / keys);
+  return least(1.f, 0.36f + 1.5f * tiling.skim.tiles * tiling.keys / keys);
 }
 
 // The cycles that a job saves, which must be marked as skimmed.
@@ -171,14 +171,14 @@ QUIRE_ANYWHERE float skimming_gain(const Layer& layer, Phase phase, const Job& j
   const float whole =
       float(unit_count<false>(layer, tiling, job)) * keys / tiling.keys * tiling.tile_cycles;
   if (phase == kDecode) return whole * (1 - skimmed_decode_share(tiling, keys));
-  // The estimate does 950 multiplications a cycle. A whole prompt has its tiles dequantised ahead.
+  // The estimate does 400 multiplications a cycle. A whole prompt has its tiles dequantised ahead.
   const float estimating =
-      float(layout.across) * layout.row_tasks() * tiling.skim.rows * keys * layer.head_size / 950;
+      float(layout.across) * layout.row_tasks() * tiling.skim.rows * keys * layer.head_size / 400;
   return 0.6f * whole - estimating - float(layout.units) * tiling.skim.tiles * tiling.tile_cycles;
 }
 
 // A step that skims anything waits for two more kernels.
-constexpr int kSkimmingCycles = 12000;
+constexpr int kSkimmingCycles = 26000;
 
 // Whether a request with a table of this width could be skimmed. If not, a step is spared those
 // launches.

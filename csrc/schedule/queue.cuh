@@ -176,4 +176,18 @@ template <class Variant, bool kPaired = false>
 using Queue =
     std::conditional_t<Variant::kPhase == kPrefill, PrefillQueue<Variant, kPaired>, DecodeQueue>;
 
+// For a block whose warps all have one role: calls `use()` with each of its pieces in `piece`.
+template <class Queue, class Use>
+QUIRE_DEVICE void each_piece(Queue&& queue, const AttentionParams& params, Piece& piece, Use use) {
+  if (!queue.enter(params, [] {})) return;
+  for (const Piece* last = nullptr;; last = &piece) {
+    __syncthreads();
+    if (threadIdx.x == 0) queue.next(piece, params, last);
+    __syncthreads();
+    if (!last) queue.begin();
+    if (!piece.exists()) return queue.end();
+    use();
+  }
+}
+
 }  // namespace quire

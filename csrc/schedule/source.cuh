@@ -30,16 +30,28 @@ struct KeySource {
 
   // The keys from place `at` on, to the end of their strip. Past a list's end, none is live. A
   // strip that was read by chance is weighed up by as much, which leaves the sums without bias.
-  static QUIRE_DEVICE StripKeys strip(const Piece& piece, unsigned at) {
+  static QUIRE_DEVICE StripKeys strip(const Piece& piece, unsigned at, Chosen entry) {
     if constexpr (kMaySkim) {
       if (piece.chosen) {
         if (int(at / kStrip) >= piece.chosen_count) return {kMaxLength, 0};
-        const Chosen entry = {load_global(&piece.chosen[at / kStrip].bits)};
         return {entry.strip() * kStrip + int(at % kStrip),
                 -ptx::log2(entry.chance() * (1.f / kCertain))};
       }
     }
     return {int(at), 0};
+  }
+
+  // What that needs of a list. A loader may ask for it early.
+  static QUIRE_DEVICE Chosen entry(const Piece& piece, unsigned at) {
+    if constexpr (kMaySkim) {
+      if (piece.chosen && int(at / kStrip) < piece.chosen_count)
+        return {load_global(&piece.chosen[at / kStrip].bits)};
+    }
+    return {};
+  }
+
+  static QUIRE_DEVICE StripKeys strip(const Piece& piece, unsigned at) {
+    return strip(piece, at, entry(piece, at));
   }
 
   template <int kKeys>

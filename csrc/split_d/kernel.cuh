@@ -35,7 +35,8 @@ __global__ void __maxnreg__(Config::kRegisters)
 
   const auto attend_all = [&](auto role) {
     shared.queue.begin();
-    each_piece(shared, [&](const Piece& piece) { role.attend(piece); }, [](auto...) {});
+    each_piece<false>(shared, shared.queue, params, false,
+                      [&](const Piece& piece, auto) { role.attend(piece); });
   };
   constexpr bool kAcross = Config::kAcross;
   const int group = warp_id() / 4;

@@ -115,17 +115,4 @@ struct SplitDConfig {
   }
 };
 
-// Calls `use` with each of the block's pieces. `prepare(at, last)` comes before the wait for one.
-template <class Shared, class Use, class Prepare>
-QUIRE_DEVICE void each_piece(Shared& shared, Use use, Prepare prepare) {
-  const Piece* last = nullptr;
-  for (typename decltype(shared.piece_ring)::Cursor at;; shared.piece_ring.release(at)) {
-    prepare(at, last);
-    shared.piece_ring.await_full(at);
-    last = &shared.pieces[at.stage];
-    if (!last->exists()) return;
-    use(*last);
-  }
-}
-
 }  // namespace quire::hopper

@@ -24,17 +24,8 @@ class SplitDProducer {
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
 
   QUIRE_DEVICE void run() {
-    each_piece(
-        shared_, [&](const Piece& piece) { load(piece); },
-        [&](auto at, const Piece* last) {
-          if (warp_ != 0) return;
-          shared_.piece_ring.await_empty(at);
-          if (lane_id() == 0) {
-            shared_.queue.next(shared_.pieces[at.stage], params_, last);
-            shared_.piece_ring.full[at.stage].arrive();
-          }
-          __syncwarp();
-        });
+    each_piece<false>(shared_, shared_.queue, params_, warp_ == 0,
+                      [&](const Piece& piece, auto) { load(piece); });
   }
 
  private:

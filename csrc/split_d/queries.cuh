@@ -1,36 +1,25 @@
 // Brings a piece's rows of queries into shared memory, as the keys' rows lie there.
 #pragma once
 
+#include "attention/queries.cuh"
 #include "split_d/policy.cuh"
 
 namespace quire::hopper {
 
-// For the whole score consumer. Eight lanes copy a row, and rows that do not exist are zeros.
+// For the whole score consumer.
 template <class Config>
 QUIRE_DEVICE void start_queries(const AttentionParams& params, const Piece& piece,
                                 typename Config::Queries& tile) {
   using Variant = typename Config::Variant;
   const Layer& layer = params.layer;
-  const int thread = BufferBarrier::thread(), own = thread % 8;
 #pragma unroll 1
-  for (int row = thread / 8; row < tile.kRows; row += 16) {
+  for (int row = BufferBarrier::thread() / 8; row < tile.kRows; row += 16) {
     const QueryRow query(layer.phases[Variant::kPhase], piece, Config::first_row(0) + row);
-    const int token =
-        query.exists ? token_of<Variant::kMayGroup>(params, piece, query.down).row : params.tokens;
-    const auto copy = [&](const View& view, int size, int first_slab, int slabs) {
-      const char* from = view.row(0, token, query.head) + 16 * own;
-      const int left = token < params.tokens ? size - 8 * own : 0;
-      QUIRE_UNROLL
-      for (int slab = 0; slab < slabs; ++slab) {
-        ptx::copy_async<16>(tile.chunk(row, 8 * (first_slab + slab) + own), from + 128 * slab,
-                            64 * slab < left);
-      }
-    };
-    if constexpr (Config::kLatent) {
-      copy(params.q_v, layer.head_size_v, 0, 8), copy(params.q, layer.head_size, 8, 1);
-    } else {
-      copy(params.q, layer.head_size, 0, 8);
-    }
+    const int token = query_token<Variant::kMayGroup>(params, piece, query);
+    if (Config::kLatent)
+      gather_query(tile, row, {0, 8}, params, params.q_v, token, query.head, layer.head_size_v);
+    gather_query(tile, row, {8 * Config::kLatent, tile.kSlabs}, params, params.q, token, query.head,
+                 layer.head_size);
   }
   ptx::commit_copies();
 }

@@ -119,7 +119,7 @@ def test_decodes_are_exact_over_what_they_chose(tier, features):
 )
 def test_prompts_are_exact_over_what_they_chose(tier, features):
     case = PROMPT.but(q=sharp, **features)
-    case = case.but(requests=case.requests + tier.size([(1100, 9000)], []))
+    case = case.but(requests=case.requests + tier.size([(4400 // case.heads[0], 9000)], []))
     layer = checked(tier, case)
     assert_skimmed(layer, [i for i, (queries, _) in enumerate(case.requests) if queries])
 
@@ -181,7 +181,9 @@ def test_estimates_and_chances_follow_their_definitions(tier, case):
         assert {token for token, _ in choice.rows} <= set(choice.tokens)
         estimates = choice.estimates.double()
         expected = expected_estimates(layer, choice)
-        torch.testing.assert_close(estimates, expected, atol=0.03, rtol=1e-3)
+        # Decode's kernel rounds queries to bytes, which is 0.7% of scores that reach 8.
+        rounded = tier.kernels and choice.strip_keys == 16
+        torch.testing.assert_close(estimates, expected, atol=0.08 if rounded else 0.03, rtol=1e-3)
 
         totals = estimates.logsumexp(1)
         if "sinks" in layer.tensors:

@@ -111,7 +111,11 @@ inline int load_fresh(const int& from) { return from; }
 inline void await_predecessor() { sim::note_predecessor_awaited(); }
 inline void await_and_release() { await_predecessor(), release_successor(); }
 
-using sim::Barrier, sim::commit_copies, sim::commit_products, sim::load_bytes, sim::transpose;
+using sim::Barrier, sim::commit_copies, sim::commit_products, sim::transpose;
+
+inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, bool = false) {
+  sim::load_bytes(to, from, bytes, barrier);
+}
 
 template <int kBytes>
 void copy_async(void* to, const void* from, bool live) {
@@ -134,6 +138,10 @@ void load_matrices(uint32_t (&m)[4], const uint4* row) {
 template <class T>
 void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   sim::mma(values<T>(), d, a, b0, b1);
+}
+
+inline void mma_bytes(int (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  sim::mma_bytes(d, a, b0, b1);
 }
 
 inline void fence_async_proxy() {}

@@ -94,6 +94,25 @@ struct Mma {
   }
 };
 
+struct ByteMma {
+  int* d;
+  const uint32_t* a;
+  uint32_t b[2];
+
+  static void run(ByteMma* const* lanes) {
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const int row = lane / 4, column = lane % 4 * 2 + i % 2;
+        for (int k = 0; k < 32; ++k) {
+          const int part = k % 16 / 4, shift = k % 4 * 8;
+          lanes[lane]->d[i] += uint8_t(lanes[4 * row + part]->a[k / 16 * 2 + i / 2] >> shift) *
+                               int8_t(lanes[4 * column + part]->b[k / 16] >> shift);
+        }
+      }
+    }
+  }
+};
+
 struct Descriptor {
   uint32_t start, leading, stride;
 
@@ -202,6 +221,11 @@ void load_matrices(uint32_t* matrices, const void* row, bool transposed) {
 uint32_t transpose(uint32_t matrix) {
   meet<uint32_t, transpose_lanes>(matrix);
   return matrix;
+}
+
+void mma_bytes(int* d, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  ByteMma mine = {d, a, {b0, b1}};
+  meet<ByteMma, ByteMma::run>(mine);
 }
 
 void mma(Values values, float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {

@@ -16,6 +16,8 @@ uint32_t transpose(uint32_t matrix);
 
 void mma(Values values, float* d, const uint32_t* a, uint32_t b0, uint32_t b1);
 
+void mma_bytes(int* d, const uint32_t* a, uint32_t b0, uint32_t b1);
+
 // One lane's operands of a wgmma. With `held`, A is in registers. With `down`, the first operand
 // that is in shared memory is MN-major.
 struct Product {

@@ -62,7 +62,7 @@ class Consumer {
     const Piece *piece = &next_piece(), *last = nullptr;
     RowSoftmax softmax = enter_piece(*piece), ended = softmax;
     Range tiles = piece->tiles;
-    bool entered = true, keys_in = false, values_in = false;
+    bool entered = true, summing = false, keys_in = false, values_in = false;
 
 #pragma unroll 1
     for (;;) {
@@ -74,7 +74,7 @@ class Consumer {
       if (!values_in) [[unlikely]]
         shared_.v_ring.await_full(at_);
       ptx::pin(sums), ptx::pin(weights);
-      start_sums<typename Config::Weight>(sums, weights, shared_.v[at_.stage]);
+      start_sums<typename Config::Weight>(sums, weights, shared_.v[at_.stage], summing);
       turns_.pass();
       const auto keys = Config::Source::template tile<kKeys>(*piece, tiles.begin * kKeys);
 
@@ -98,11 +98,11 @@ class Consumer {
       pack(weights, scores);
       ptx::pin(softmax.sum);
 
+      summing = !entered;  // A piece's first sums replace the last one's.
       if (entered) [[unlikely]] {
         if (last) leave_piece(*last, ended, sums);
         if (!scoring) break;
-        QUIRE_UNROLL
-        for (int i = 0; i < Config::kColumns / 2; ++i) sums[i] = 0;
+
         if (!has_rows(*piece)) sit_out(tiles), keys_in = values_in = false;
       } else {
         softmax.rescale(sums);

@@ -36,7 +36,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
       if (!Config::kStaged) ptx::prefetch_map(params.k), ptx::prefetch_map(params.v);
     }
     ptx::await_and_release();  // In this order, which decode relies on.
-    Consumer<Config>(params.attention, shared).run();
+    if (params.attention.plain) {
+      Consumer<Plain<Config>>(params.attention, shared).run();
+    } else {
+      Consumer<Config>(params.attention, shared).run();
+    }
   }
 }
 

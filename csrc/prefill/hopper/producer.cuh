@@ -29,16 +29,16 @@ class Producer {
     // Values are summed a step after their keys are scored, so the first step gets none.
     if (Config::kStaged || warp_ == 1) shared_.v_ring.publish(v_at_);
     if constexpr (Config::kStaged) {
-      each_piece(warp_ == 0, [&](const Piece& piece) { convert_tiles(piece); });
+      load_pieces(warp_ == 0, [&](const Piece& piece) { convert_tiles(piece); });
     } else if (warp_ == 3) {
       int parity = 0;
-      each_piece(true, [&](const Piece& piece) {
+      load_pieces(true, [&](const Piece& piece) {
         if (piece.tiles.size() > kClaimLead) shared_.claim_due.await_idly(parity), parity ^= 1;
       });
     } else if (warp_ == 2) {
-      each_piece(false, [&](const Piece& piece) { queries_.load(piece); });
+      load_pieces(false, [&](const Piece& piece) { queries_.load(piece); });
     } else {
-      each_piece(false, [&](const Piece& piece) {
+      load_pieces(false, [&](const Piece& piece) {
         if (warp_ == 0) load_tiles<Operand::kKeys>(piece, maps_.k, shared_.k, shared_.k_ring);
         if (warp_ == 1) load_tiles<Operand::kValues>(piece, maps_.v, shared_.v, shared_.v_ring);
       });
@@ -51,29 +51,18 @@ class Producer {
   static constexpr int kClaimLead = 2;
 
   template <class Load>
-  QUIRE_DEVICE void each_piece(bool claims, Load load) {
-    const Piece* last = nullptr;
-    for (typename Config::PieceRing::Cursor at;; shared_.piece_ring.release(at)) {
-      Piece& piece = shared_.pieces[at.stage];
-      if (claims) {
-        shared_.piece_ring.await_empty(at);
-        if (lane_id() == 0) {
-          Config::Queue::next(piece, params_, last);
-          shared_.piece_ring.full[at.stage].arrive();
-        }
-        __syncwarp();
-      }
-      shared_.piece_ring.await_full_idly(at);
-      if (!piece.exists()) return;
-      if (!last) {
-        if constexpr (!Config::kStaged) {
-          if (warp_ < 2 && piece.read_once) prefetch_tile(piece, warp_ == 0 ? maps_.k : maps_.v);
-        }
-        ptx::await_predecessor();
-      }
-      load(piece);
-      last = &piece;
-    }
+  QUIRE_DEVICE void load_pieces(bool claims, Load load) {
+    each_piece<true>(shared_, typename Config::Queue(), params_, claims,
+                     [&](const Piece& piece, const Piece* last) {
+                       if (!last) {
+                         if constexpr (!Config::kStaged) {
+                           if (warp_ < 2 && piece.read_once)
+                             prefetch_tile(piece, warp_ == 0 ? maps_.k : maps_.v);
+                         }
+                         ptx::await_predecessor();
+                       }
+                       load(piece);
+                     });
   }
 
   // Asks L2 for the first tile, while the kernel before may still be writing it or the table.

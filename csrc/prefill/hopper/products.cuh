@@ -77,14 +77,15 @@ class Queries {
   Descriptor<Source> rows_;
 };
 
-// sums += weights times V. Both arrays must be pinned before.
+// sums (+)= weights times V. Both arrays must be pinned before.
 template <class T, int kSums, int kWords, class Values>
-QUIRE_DEVICE void start_sums(float (&sums)[kSums], uint32_t (&weights)[kWords], const Values& v) {
+QUIRE_DEVICE void start_sums(float (&sums)[kSums], uint32_t (&weights)[kWords], const Values& v,
+                             bool add = true) {
   const Descriptor b(v, 0);
   ptx::begin_products();
   QUIRE_UNROLL
   for (int key = 0; key < Values::kRows; key += 16) {
-    ptx::wgmma_held<T, true>(sums, weights + key / 4, b.rows(key), true);
+    ptx::wgmma_held<T, true>(sums, weights + key / 4, b.rows(key), add || key > 0);
   }
   ptx::commit_products();
 }

@@ -2,6 +2,7 @@
 // the ring, since in a gather every lane writes.
 #pragma once
 
+#include "attention/queries.cuh"
 #include "prefill/hopper/policy.cuh"
 #include "ptx/tma.cuh"
 
@@ -29,7 +30,7 @@ class QueryLoader {
     const Tiling& tiling = params_.layer.prefill();
     const int slab = fresh_lane_id();
     const ptx::Corner corner = {64 * slab, piece.first_head, piece.rows.first.row, 0};
-    if (!Config::kHoldsQueries && slab < Target::kSlabs) ptx::prefetch_box(maps_.q, corner);
+    if (slab < Target::kSlabs) ptx::prefetch_box(maps_.q, corner);
     shared_.q_ring.await_empty_idly(at_);
     ptx::Barrier& full = shared_.q_ring.full[at_.stage];
     full.arrive_expecting(slab < Target::kSlabs ? tiling.tokens * tiling.heads * 128 : 0);
@@ -39,7 +40,7 @@ class QueryLoader {
     at_.advance();
   }
 
-  // A group's tokens lie anywhere in q. Each lane looks one up, and eight lanes copy a row.
+  // A group's tokens lie anywhere in q. Each lane looks one up, so that the rows wait for one load.
   QUIRE_DEVICE void gather(const Piece& piece, Target& tile) {
     const Tiling& tiling = params_.layer.prefill();
     const int lane = fresh_lane_id();
@@ -54,14 +55,9 @@ class QueryLoader {
         const int row = four + lane / 8;
         const QueryRow query(tiling, piece, row);
         const int token = __shfl_sync(~0u, mine, query.down % 32);
-        const char* from = params_.q.row(0, token, query.head) + lane % 8 * 16;
-        const int size = query.exists && token < params_.tokens ? params_.layer.head_size : 0;
-#pragma unroll 2
-        for (int slab = 0; slab < Target::kSlabs; ++slab) {
-          const int chunk = 8 * slab + lane % 8;
-          if (row < end)
-            ptx::copy_async<16>(tile.chunk(row, chunk), from + 128 * slab, 8 * chunk < size);
-        }
+        if (row >= end) continue;
+        gather_query(tile, row, {0, Target::kSlabs}, params_, params_.q, token, query.head,
+                     query.exists ? params_.layer.head_size : 0);
       }
     }
     ptx::commit_copies();

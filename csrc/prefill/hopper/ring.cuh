@@ -3,6 +3,7 @@
 
 #include "base/warp.cuh"
 #include "ptx/barrier.cuh"
+#include "schedule/piece.cuh"
 
 namespace quire::hopper {
 
@@ -52,5 +53,26 @@ struct Ring {
     if (every_lane || lane_id() == 0) barrier.arrive();
   }
 };
+
+// Calls `use(piece, last)` with each of a block's pieces, in every warp of a block that has roles.
+// The one warp that `claims` fills the ring from the queue.
+template <bool kIdly, class Shared, class Queue, class Use>
+QUIRE_DEVICE void each_piece(Shared& shared, Queue&& queue, const AttentionParams& params,
+                             bool claims, Use use) {
+  auto& ring = shared.piece_ring;
+  const Piece* last = nullptr;
+  for (typename decltype(shared.piece_ring)::Cursor at;; ring.release(at)) {
+    Piece& piece = shared.pieces[at.stage];
+    if (claims) {
+      ring.await_empty(at);
+      if (lane_id() == 0) queue.next(piece, params, last), ring.full[at.stage].arrive();
+      __syncwarp();
+    }
+    kIdly ? ring.await_full_idly(at) : ring.await_full(at);
+    if (!piece.exists()) return;
+    use(piece, last);
+    last = &piece;
+  }
+}
 
 }  // namespace quire::hopper
