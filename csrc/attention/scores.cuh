@@ -200,7 +200,7 @@ class Scores {
     }
     // A token with two ranges of its own sees no key outside them. They only hide, so no plan needs
     // them.
-    if (kAll && params_->key_ranges) [[unlikely]] {
+    if (kAll && !Variant::kSparse && params_->key_ranges) [[unlikely]] {
       QUIRE_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const int4 ends = params_->key_ranges[least(token(query(r)).row, params_->tokens - 1)];

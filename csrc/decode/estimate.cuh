@@ -30,7 +30,8 @@ struct DecodeEstimate {
 
   // Two blocks keep about 120 KiB in flight.
   static constexpr int kStages = sizeof(Stage) <= 2560 ? 5 : 3;
-  static constexpr int kWarps = least<int>(8, 96 * 1024 / (kStages * sizeof(Stage)));
+  static constexpr int kWarps =  // Several pages to a stage need more registers.
+      least<int>(kPages > 1 ? 6 : 8, 96 * 1024 / (kStages * sizeof(Stage)));
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm =
       kRows == 8 || kColumns == 64 && kRows == 16 || kWarps <= 4 ? 2 : 1;
