@@ -15,6 +15,7 @@ from ...core.spec import LATENT_SIZES
 from .case import Cache, Case
 from .contender import FP8_TOLERANCE, Contender, Unsupported
 from .names import FA3, FLASHMLA
+from .peers_vllm import FlashLibrary, step_arguments
 
 
 class _LatentKernel(Contender):
@@ -36,53 +37,22 @@ class FlashAttention3Latent(_LatentKernel):
         if case.spec.format.quantised:
             raise Unsupported("takes only a 16-bit latent cache")
         super().__init__(case)
-        from vllm import vllm_flash_attn
-
-        if reason := vllm_flash_attn.fa_version_unsupported_reason(3):
-            raise Unsupported(reason)
-        self.attend = vllm_flash_attn.flash_attn_varlen_func
-        self.schedule = vllm_flash_attn.get_scheduler_metadata
-        self.arguments: dict[str, Any] = {
-            "q": case.q,
-            "q_v": case.q_v,
-            "cu_seqlens_q": case.cu_seqlens_q,
-            "max_seqlen_q": case.max_seqlen_q,
-            "seqused_k": case.seqused_k,
-            "max_seqlen_k": case.max_seqlen_k,
-            "block_table": case.block_table,
-            "softmax_scale": self.scale,
-            "causal": True,
-            "fa_version": 3,
-        }
+        self.library = FlashLibrary(3)
+        self.arguments = step_arguments(case) | {"q": case.q, "q_v": case.q_v, "fa_version": 3}
         if not case.spec.sparse:
             self.arguments["num_splits"] = 32 if case.workload.tokens <= 512 else 1
 
     def plan(self) -> None:
-        case, spec = self.case, self.case.spec
-        if spec.sparse:
-            return
-        self.arguments["scheduler_metadata"] = self.schedule(
-            batch_size=len(case.requests),
-            max_seqlen_q=case.max_seqlen_q,
-            max_seqlen_k=case.max_seqlen_k,
-            num_heads_q=spec.num_heads,
-            num_heads_kv=1,
-            headdim=spec.head_size,
-            headdim_v=spec.head_size_v,
-            cache_seqlens=case.seqused_k,
-            qkv_dtype=spec.kv_dtype,
-            cu_seqlens_q=case.cu_seqlens_q,
-            page_size=spec.block_size,
-            causal=True,
-            num_splits=self.arguments["num_splits"],
-        )
+        spec = self.case.spec
+        if not spec.sparse:
+            self.library.plan(spec, self.arguments, headdim_v=spec.head_size_v)
 
     def call(self, cache: Cache) -> None:
         k, v = cache.k, cache.v
         if self.case.spec.sparse:
             rows, size = _rows(cache).flatten(0, 1).unsqueeze(1), self.case.spec.head_size_v
             k, v = rows[..., size:], rows[..., :size]
-        self.out = self.attend(k=k, v=v, **self.arguments)
+        self.out = self.library.attend(k=k, v=v, **self.arguments)
 
 
 class FlashMla(_LatentKernel):

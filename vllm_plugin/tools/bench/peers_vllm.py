@@ -5,9 +5,52 @@ from typing import Any
 
 import torch
 
+from ...core.spec import AttentionSpec
 from .case import Cache, Case
 from .contender import FP8_TOLERANCE, Contender, Unsupported
 from .names import CASCADE, FA2, FA3, FA4, TRITON
+
+
+def step_arguments(case: Case) -> dict[str, Any]:
+    return {
+        "cu_seqlens_q": case.cu_seqlens_q,
+        "max_seqlen_q": case.max_seqlen_q,
+        "seqused_k": case.seqused_k,
+        "max_seqlen_k": case.max_seqlen_k,
+        "block_table": case.block_table,
+        "softmax_scale": case.spec.depth**-0.5,
+        "causal": True,
+    }
+
+
+class FlashLibrary:
+    """vLLM's FlashAttention, if it has this version for this GPU."""
+
+    def __init__(self, version: int) -> None:
+        from vllm import vllm_flash_attn
+
+        if reason := vllm_flash_attn.fa_version_unsupported_reason(version):
+            raise Unsupported(reason)
+        self.attend: Callable[..., Any] = vllm_flash_attn.flash_attn_varlen_func
+        self._schedule = vllm_flash_attn.get_scheduler_metadata
+
+    def plan(self, spec: AttentionSpec, arguments: dict[str, Any], **others: Any) -> None:
+        """Add a schedule to a call's `arguments`."""
+        arguments["scheduler_metadata"] = self._schedule(
+            batch_size=arguments["seqused_k"].shape[0],
+            max_seqlen_q=arguments["max_seqlen_q"],
+            max_seqlen_k=arguments["max_seqlen_k"],
+            num_heads_q=spec.num_heads,
+            num_heads_kv=spec.num_kv_heads,
+            headdim=spec.head_size,
+            cache_seqlens=arguments["seqused_k"],
+            qkv_dtype=spec.kv_dtype,
+            cu_seqlens_q=arguments["cu_seqlens_q"],
+            page_size=spec.block_size,
+            causal=arguments["causal"],
+            num_splits=arguments["num_splits"],
+            **others,
+        )
 
 
 class _VllmKernel(Contender):
@@ -26,16 +69,9 @@ class _VllmKernel(Contender):
         left = spec.window[0]
         self.window = (left, 0 if left >= 0 else -1)
         self.descale = case.unit_scale.expand(len(case.requests), spec.num_kv_heads)
-        self.arguments: dict[str, Any] = {
+        self.arguments = step_arguments(case) | {
             "q": case.q.to(spec.kv_dtype),
             "out": self.out,
-            "cu_seqlens_q": case.cu_seqlens_q,
-            "max_seqlen_q": case.max_seqlen_q,
-            "seqused_k": case.seqused_k,
-            "max_seqlen_k": case.max_seqlen_k,
-            "block_table": case.block_table,
-            "softmax_scale": spec.head_size**-0.5,
-            "causal": True,
             "window_size": self.window,
             "softcap": 0.0,
             "k_descale": self.descale,
@@ -50,12 +86,8 @@ class _VllmKernel(Contender):
 class _FlashAttention(_VllmKernel):
     def __init__(self, case: Case, version: int) -> None:
         super().__init__(case)
-        from vllm import vllm_flash_attn
-
-        if reason := vllm_flash_attn.fa_version_unsupported_reason(version):
-            raise Unsupported(reason)
-        self.attend = vllm_flash_attn.flash_attn_varlen_func
-        self.schedule = vllm_flash_attn.get_scheduler_metadata
+        self.library = FlashLibrary(version)
+        self.attend = self.library.attend
         self.arguments |= {"fa_version": version, "s_aux": case.sinks}
 
 
@@ -92,25 +124,7 @@ class FlashAttention3(_FlashAttention):
         self.arguments |= {"num_splits": num_splits, "q_descale": self.descale}
 
     def plan(self) -> None:
-        self._plan(self.arguments)
-
-    def _plan(self, arguments: dict[str, Any]) -> None:
-        spec = self.case.spec
-        arguments["scheduler_metadata"] = self.schedule(
-            batch_size=arguments["seqused_k"].shape[0],
-            max_seqlen_q=arguments["max_seqlen_q"],
-            max_seqlen_k=arguments["max_seqlen_k"],
-            num_heads_q=spec.num_heads,
-            num_heads_kv=spec.num_kv_heads,
-            headdim=spec.head_size,
-            cache_seqlens=arguments["seqused_k"],
-            qkv_dtype=spec.kv_dtype,
-            cu_seqlens_q=arguments["cu_seqlens_q"],
-            page_size=spec.block_size,
-            causal=arguments["causal"],
-            window_size=self.window,
-            num_splits=arguments["num_splits"],
-        )
+        self.library.plan(self.case.spec, self.arguments, window_size=self.window)
 
 
 class Cascade(FlashAttention3):
@@ -149,7 +163,7 @@ class Cascade(FlashAttention3):
 
     def plan(self) -> None:
         for part in self.parts:
-            self._plan(part)
+            self.library.plan(self.case.spec, part, window_size=self.window)
 
     def call(self, cache: Cache) -> None:
         prefix, own = (self.attend(k=cache.k, v=cache.v, **part) for part in self.parts)
