@@ -138,7 +138,7 @@ def test_self_test_passes_on_every_tier(tier):
 def test_skimmed_calls_are_held_against_the_keys_that_they_chose(tier, monkeypatch):
     skimmed = [case for case in self_test.cases(tier.device) if case[0].skims]
     assert {queries for _, queries in skimmed} == {1, 40}
-    monkeypatch.setattr(self_test.chosen, "bias", lambda *_: torch.zeros(1, 1, 1))
+    monkeypatch.setattr(self_test.exact, "bias", lambda *_: torch.zeros(1, 1, 1))
     with tier.serving():
         for case in skimmed:
             assert self_test.worst_error(tier.device, *case) > self_test.TOLERANCE

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.skimming import Choice
-from .. import chosen
+from .. import exact
 from .case import Case
 
 _ROWS_PER_REQUEST = 64
@@ -68,26 +68,9 @@ class Reference:
 
 
 def _attend(case: Case, request: int, picked: Tensor, choices: list[Choice]) -> Tensor:
-    spec = case.spec
     queries, keys = case.requests[request]
     first = case.workload.first_key(keys - queries)
     k, v = case.caches[-1].read(*case.slots(request, first, keys))
-    rows = case.starts[request] + picked
-    q = case.q[rows]
-    if case.q_v is not None:
-        q, k = torch.cat((q, case.q_v[rows]), -1), torch.cat((k, v), -1)
-    q = q.double() * spec.depth**-0.5
-    behind = (keys - queries + picked)[:, None] - torch.arange(first, keys, device=case.place)
-    hidden = (behind < 0) | (behind > spec.reach[0])
-
-    outputs = []
-    for kv_head in range(spec.num_kv_heads):
-        heads = slice(kv_head * spec.group, (kv_head + 1) * spec.group)
-        scores = (q[:, heads] @ k[:, kv_head].double().T).masked_fill(hidden[:, None], -math.inf)
-        if choices:
-            scores += chosen.bias(choices, picked.tolist(), range(heads.start, heads.stop), keys)
-        lse = scores.logsumexp(-1)
-        if case.sinks is not None:
-            lse = lse.logaddexp(case.sinks[heads].double())
-        outputs.append((scores - lse[..., None]).exp() @ v[:, kv_head].double())
-    return torch.cat(outputs, 1)
+    rows = slice(case.starts[request], case.starts[request + 1])
+    q = case.q[rows] if case.q_v is None else torch.cat((case.q[rows], case.q_v[rows]), -1)
+    return exact.attention(case.spec, q, k, v, choices, picked, case.sinks)

@@ -14,7 +14,7 @@ from ...core.formats import DS_MLA, FORMATS, SKIM
 from ...core.skimming import Choice
 from ...core.spec import LATENT_SIZES, AttentionSpec, dtype_of
 from ...runtime.device import Device
-from .. import chosen
+from .. import exact
 from ..pages import empty_cache
 
 # Of a row's norm. Rounding weights and output to bfloat16 alone gives about 0.003.
@@ -99,23 +99,6 @@ def _exact_values(spec: AttentionSpec, side: int, generator: torch.Generator) ->
     return spec.format.exact(side, values, spec.block_size or 1, generator).to(spec.dtype)
 
 
-def _reference(
-    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, choices: list[Choice]
-) -> Tensor:
-    k, v = (each.double().repeat_interleave(spec.group, 1) for each in (k, v))
-    scored = torch.cat((k, v), -1) if spec.latent else k
-    scores = torch.einsum("qhd,khd->hqk", q.double(), scored) * spec.depth**-0.5
-    if spec.sparse:
-        scores[..., _UNLISTED] = -torch.inf
-    elif spec.causal:
-        hidden = torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1)
-        scores = scores.masked_fill(hidden, -torch.inf)
-    if choices:
-        bias = chosen.bias(choices, [*range(len(q))], range(spec.num_heads), len(k))
-        scores += bias.transpose(0, 1).cpu()
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
-
-
 def _attend(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, choices: list[Choice]) -> Tensor:
     def ints(*values: int) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=q.device)
@@ -150,12 +133,10 @@ def worst_error(device: Device, spec: AttentionSpec, queries: int) -> float:
     q = torch.randn(queries, spec.num_heads, spec.depth, generator=generator).to(spec.dtype)
     k, v = (_exact_values(spec, side, generator) for side in (0, 1))
     choices: list[Choice] = []
-    out = (
-        _attend(spec, q.to(device.place), k.to(device.place), v.to(device.place), choices)
-        .cpu()
-        .double()
-    )
+    out = _attend(spec, q.to(device.place), k.to(device.place), v.to(device.place), choices).cpu()
     device.raise_fault()
-    want = _reference(spec, q, k, v, choices)
-    errors = (out - want).norm(dim=-1) / want.norm(dim=-1)
+    listed = torch.ones(len(k), dtype=torch.bool)
+    listed[_UNLISTED] = not spec.sparse
+    want = exact.attention(spec, q, k[listed], v[listed], choices)
+    errors = (out.double() - want).norm(dim=-1) / want.norm(dim=-1)
     return float(errors.nan_to_num(torch.inf, torch.inf).max())
