@@ -17,7 +17,6 @@ __global__ void __maxnreg__(Kernel::kRegisters)
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerSm)
     prepare(const __grid_constant__ AttentionParams params) {
-  static_assert(sizeof(typename Kernel::Shared) <= ptx::kPortableSharedBytes);
   Kernel::run(params, ptx::shared_memory<typename Kernel::Shared>());
 }
 

@@ -1,6 +1,8 @@
 // A generated translation unit adds its kernels to the module's list by defining one of these.
 #pragma once
 
+#include <string_view>
+
 #include "attention/portable.cuh"
 #include "formats/list.cuh"
 #include "host/registry.h"
@@ -40,6 +42,8 @@ struct Registration {
   static Kernel::Estimate estimate() {
     if constexpr (kChosenKeys<typename K::Variant, typename K::Format> > 0) {
       using E = typename K::Estimate;
+      static_assert(sizeof(typename E::Shared) <= ptx::kPortableSharedBytes ||
+                    std::string_view(K::kTier) == "hopper");
       return {E::kRows, E::kThreads, sizeof(typename E::Shared), portable::prepare<E>};
     } else {
       return {};

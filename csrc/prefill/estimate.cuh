@@ -9,18 +9,33 @@
 
 namespace quire::portable {
 
+// With mma.sync. While one block dequantises or weighs, another multiplies.
+template <int kDepth>
+struct EstimatePolicy {
+  static constexpr int kWarps = 4, kWarpTiles = kDepth <= 128 ? 2 : 1;
+  static constexpr int kKeys = 64, kStages = 1, kBlocksPerSm = kDepth <= 128 ? 3 : 2;
+
+  static QUIRE_DEVICE void publish() {}
+
+  template <int kScores, class Queries, class Keys>
+  static QUIRE_DEVICE void score(float (&scores)[kScores], Queries& q, Keys& k) {
+    QUIRE_UNROLL
+    for (float& score : scores) score = 0;
+    PrefillMma<kWarpTiles, kDepth>::template score<Fp16>(scores, q, warp_id() * 16 * kWarpTiles, k);
+  }
+};
+
 // `Reader` is the prefill kernel that will follow the choice.
-template <class Reader>
+template <class Reader, class Policy = EstimatePolicy<Reader::Variant::kHeadSize>>
 struct PromptEstimate {
   using Variant = typename Reader::Variant;
   using T = typename Reader::T;
   using Format = typename Reader::Format;
-  static constexpr int kDepth = Variant::kHeadSize, kKeys = skimmed_strip_keys(kPrefill);
-
-  // While one block dequantises or weighs, another multiplies.
-  static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1, kWarps = kKeys / kStripKeys;
+  static constexpr int kDepth = Variant::kHeadSize, kKeys = Policy::kKeys;
+  static constexpr int kChosen = skimmed_strip_keys(kPrefill), kStrips = kKeys / kChosen;
+  static constexpr int kWarps = Policy::kWarps, kWarpTiles = Policy::kWarpTiles;
   static constexpr int kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
-  static constexpr int kBlocksPerSm = kDepth <= 128 ? 3 : 2;
+  static constexpr int kStages = Policy::kStages, kBlocksPerSm = Policy::kBlocksPerSm;
 
   using Fragment = QueriesDown<kWarpTiles>;
   using Mma = PrefillMma<kWarpTiles, kDepth>;
@@ -28,18 +43,19 @@ struct PromptEstimate {
 
   struct Shared {
     Tile<kRows, kDepth> q;
-    Tile<kKeys, kDepth> k;
+    Tile<kKeys, kDepth> k[kStages];
     KeyCopy k_copy;
     Piece piece;
   };
 
-  // Tasks are small and are dealt in turn, since those past the causal edge are empty.
+  // Tasks past the causal edge are empty. They are dealt to and fro, so that no block keeps getting
+  // the same part of a row.
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
     const EarlyStart start(params);
     const Job* jobs = Schedule(params).jobs + start.header.jobs[kDecode];
     const int tasks = start.fits(params) ? start.header.estimates[kPrefill] : 0;
 #pragma unroll 1
-    for (int task = blockIdx.x; task < tasks; task += gridDim.x) {
+    for (int task = blockIdx.x; task < tasks; task += 2 * (gridDim.x - task % gridDim.x) - 1) {
       const Job& job =
           jobs[find_job(jobs, start.header.jobs[kPrefill], &Job::first_estimate, task)];
       estimate(params, shared, job, task - job.first_estimate);
@@ -48,6 +64,8 @@ struct PromptEstimate {
   }
 
  private:
+  static constexpr int kTaskTiles = task_strips(kPrefill) / kStrips;
+
   // Only a mask and the stores ask for these, so each has one register.
   struct SampledRows {
     int packed[Fragment::kRows];  // Negative if the row does not exist.
@@ -68,14 +86,14 @@ struct PromptEstimate {
                                     unsigned task) {
     const Tiling& tiling = params.layer.prefill();
     const SkimLayout layout(params.layer, kPrefill, job);
-    const int first_strip = task % layout.strip_tasks() * task_strips(kPrefill);
+    const int first_tile = task % layout.strip_tasks() * kTaskTiles;
     const int first_row = task / layout.strip_tasks() % layout.row_tasks() * kRows;
     const int across = task / layout.strip_tasks() / layout.row_tasks();
     const int last_row = least(first_row + kRows, layout.rows) - 1;
     const Range tokens = layout.tokens_in(
         {int(tiling.heads.quotient(first_row)), int(tiling.heads.quotient(last_row)) + 1});
     const int seen = ceil_div(job.rows.first.position + tokens.end, kKeys);
-    const Range tiles = {first_strip, least(first_strip + task_strips(kPrefill), seen)};
+    const Range tiles = {first_tile, least(first_tile + kTaskTiles, seen)};
     if (tiles.size() <= 0) return;
 
     __syncthreads();
@@ -104,20 +122,21 @@ struct PromptEstimate {
     for (int r = 0; r < Fragment::kRows; ++r)
       rows.packed[r] = rows.pack(query_at(warp_row + Fragment::warp_row(r)));
     float* out = params.sums + layout.estimates(across, first_row + warp_row);
-    weigh_strips(params, shared, rows, [&](int r, int strip, float estimate) {
+    const bool has_rows = first_row + warp_id() / 4 * 64 <= last_row;
+    weigh_strips(params, shared, rows, has_rows, [&](int r, int strip, float estimate) {
       if (rows.packed[r] >= 0) out[Fragment::warp_row(r) * layout.strips + strip] = estimate;
     });
   }
 
-  // Q is on its way.
+  // Q is on its way. `has_rows` speaks for a warpgroup.
   template <class Store>
   static QUIRE_DEVICE void weigh_strips(const AttentionParams& params, Shared& shared,
-                                        const SampledRows& rows, Store store) {
+                                        const SampledRows& rows, bool has_rows, Store store) {
     const Piece& piece = shared.piece;
     const Range tiles = piece.tiles;
-    const int warp = warp_id(), warp_row = warp * 16 * kWarpTiles;
+    const int copier = kWarps - 1 - warp_id();  // The last warps are the likeliest to have no rows.
     ptx::commit_copies();
-    shared.k_copy.fetch(params, piece, {params, piece, tiles.begin, warp}, warp);
+    shared.k_copy.fetch(params, piece, {params, piece, tiles.begin, copier}, copier);
     ptx::commit_copies();
     Softmax<PromptEstimate, Fragment, SampledRows> softmax(params, piece, rows);
 
@@ -126,35 +145,48 @@ struct PromptEstimate {
     if constexpr (kRotatesQueries<T, Format>) {
       QUIRE_UNROLL
       for (int t = 0; t < kWarpTiles; ++t)
-        rotate_rows(shared.q, warp_row + 16 * t, softmax.gains + 2 * t);
+        rotate_rows(shared.q, 16 * (warp_id() * kWarpTiles + t), softmax.gains + 2 * t);
     }
+    Policy::publish();
 
-    float estimates[Fragment::kRows] =
-        {};  // The four lanes of a row keep four strips', and store them together.
+    // The four lanes of a row keep four strips' estimates, and store them together.
+    float estimates[Fragment::kRows] = {};
 #pragma unroll 1
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const typename KeyCopy::Pages next(params, piece, tile + 1, warp);
-      ptx::await_copies<0>();
+    for (int landing = tiles.begin; landing < tiles.end + kStages - 1; ++landing) {
+      const typename KeyCopy::Pages next(params, piece, landing + 1, copier);
       __syncthreads();
-      shared.k_copy.land(shared.k, warp);
-      if (tile + 1 < tiles.end) shared.k_copy.fetch(params, piece, next, warp);
-      ptx::commit_copies();
-      __syncthreads();
+      if (landing < tiles.end && copier < KeyCopy::kStrips) {
+        ptx::await_copies<0>();
+        shared.k_copy.land(shared.k[landing % kStages], copier);
+        Policy::publish();
+        if (landing + 1 < tiles.end) shared.k_copy.fetch(params, piece, next, copier);
+        ptx::commit_copies();
+      }
+      if (kStages == 1) __syncthreads();
+      const int tile = landing - (kStages - 1);
+      if (tile < tiles.begin || !has_rows) continue;
 
-      float scores[kWarpTiles * kKeys / 2] = {};
-      Mma::template score<Fp16>(scores, shared.q, warp_row, shared.k);
-      softmax.admit(scores, SpanSource::tile<kKeys>(piece, tile * kKeys));
+      constexpr int kScores = kWarpTiles * kChosen / 2;
+      float all[kStrips * kScores];
+      Policy::score(all, shared.q, shared.k[tile % kStages]);
       QUIRE_UNROLL
-      for (float& sum : softmax.sum) sum = 0;
-      softmax.weigh(scores);
-      softmax.finish();
-
-      const int own = tile / 4 * 4 + lane_id() % 4;
-      QUIRE_UNROLL
-      for (int r = 0; r < Fragment::kRows; ++r) {
-        if (own >= tile)
-          estimates[r] = own > tile ? -INFINITY : softmax.maximum[r] + ptx::log2(softmax.sum[r]);
-        if (tile % 4 == 3 || tile + 1 == tiles.end) store(r, own, estimates[r]);
+      for (int s = 0; s < kStrips; ++s) {
+        const int strip = tile * kStrips + s, own = strip / 4 * 4 + lane_id() % 4;
+        float scores[kScores];
+        QUIRE_UNROLL
+        for (int i = 0; i < kScores; ++i) scores[i] = all[s * kScores + i];
+        softmax.admit(scores, SpanSource::tile<kChosen>(piece, strip * kChosen));
+        QUIRE_UNROLL
+        for (float& sum : softmax.sum) sum = 0;
+        softmax.weigh(scores);
+        softmax.finish();
+        QUIRE_UNROLL
+        for (int r = 0; r < Fragment::kRows; ++r) {
+          if (own >= strip)
+            estimates[r] = own > strip ? -INFINITY : softmax.maximum[r] + ptx::log2(softmax.sum[r]);
+          if (s == kStrips - 1 && (strip % 4 == 3 || tile + 1 == tiles.end))
+            store(r, own, estimates[r]);
+        }
       }
     }
   }

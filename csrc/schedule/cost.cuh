@@ -171,9 +171,10 @@ QUIRE_ANYWHERE float skimming_gain(const Layer& layer, Phase phase, const Job& j
   const float whole =
       float(unit_count<false>(layer, tiling, job)) * keys / tiling.keys * tiling.tile_cycles;
   if (phase == kDecode) return whole * (1 - skimmed_decode_share(tiling, keys));
-  // The estimate does 400 multiplications a cycle. A whole prompt has its tiles dequantised ahead.
+  // The estimate does 400 multiplications a cycle or more. A whole prompt has its tiles dequantised
+  // ahead.
   const float estimating =
-      float(layout.across) * layout.row_tasks() * tiling.skim.rows * keys * layer.head_size / 400;
+      float(layout.across) * round_up(layout.rows, 128) * keys * layer.head_size / 400;
   return 0.6f * whole - estimating - float(layout.units) * tiling.skim.tiles * tiling.tile_cycles;
 }
 

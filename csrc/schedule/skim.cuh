@@ -16,7 +16,7 @@ constexpr int kRecentKeys = 256;   // These before a unit's first query are alwa
 constexpr int kSampleStride = 8, kTailTokens = 16;
 
 // A task of the estimate has so many strips. Decode's make one stage.
-QUIRE_ANYWHERE constexpr int task_strips(Phase phase) { return phase == kDecode ? 4 : 16; }
+QUIRE_ANYWHERE constexpr int task_strips(Phase phase) { return phase == kDecode ? 4 : 32; }
 
 // An entry of a list.
 struct Chosen {

@@ -1,8 +1,8 @@
 // Prefill for sm_90a, with producer and consumer warpgroups. See docs/internals/prefill.md.
 #pragma once
 
-#include "prefill/estimate.cuh"
 #include "prefill/hopper/consumer.cuh"
+#include "prefill/hopper/estimate.cuh"
 #include "prefill/hopper/producer.cuh"
 
 namespace quire::hopper {
@@ -50,7 +50,7 @@ struct Prefill : Config<Variant, T, Format, kWidest> {
   static constexpr const char* kTier = "hopper";
   static constexpr bool kConfined = true;
   using Dequantising = Dequantise<Base>;
-  using Estimate = portable::PromptEstimate<Prefill>;
+  using Estimate = portable::PromptEstimate<Prefill, EstimatePolicy<Base::kDepth>>;
 
   static auto entry() { return prefill<Base>; }
 
