@@ -21,7 +21,7 @@ from .test_server import server
 LENGTH, QUESTIONS, PAGE = 30_720, 256, 64
 LONG_ANSWER, BUSY_ANSWER, SHORT_ANSWER = 1000, 200, 6
 SPARE_PAGES = 8  # For each context in the tight cache: half of what a long answer needs.
-CACHE_BYTES = {"skim": 3 << 30, "fp8": 4 << 30}
+CACHE_BYTES = {"skim": 6 << 30, "fp8": 8 << 30}
 VARIABLES = {"VLLM_ATTENTION_BACKEND": "QUIRE", "QUIRE_NO_FALLBACK": "1"}
 DRAFTS = json.dumps(dict(method="ngram", num_speculative_tokens=3, prompt_lookup_max=3))
 
@@ -36,17 +36,16 @@ class Served:
 
 def contexts_of(model):
     """Each with its questions, as (cue, password). A cue stops before the opening quote, so that
-    a decode finds every token of the password."""
+    a decode finds every token of the password. Half have none: they make the batch large enough
+    for so small a model to gain by skimming."""
     encode = partial(hf.AutoTokenizer.from_pretrained(model).encode, add_special_tokens=False)
     made = tasks.Tasks([], encode(tasks.read_text(None), verbose=False), encode, LENGTH)
     return [
-        (sample.context, questions)
-        for sample in made.questions(QUESTIONS, PAGE)
-        if (
-            questions := [
-                (r.prompt[:-1], r.targets) for t, r in sample.requests if t == tasks.AT_THE_END
-            ]
+        (
+            sample.context,
+            [(r.prompt[:-1], r.targets) for t, r in sample.requests if t == tasks.AT_THE_END],
         )
+        for sample in made.questions(QUESTIONS, PAGE)
     ]
 
 

@@ -132,7 +132,7 @@ def steps_in_turn(folder):
         for step, seqs in steps:
             metadata = builder.build(0, step.set(seqs))
             step.check(layer, metadata)
-            plans.append(metadata.plans)
+            plans.append(next(iter(metadata.plans.values())))
         return [after is before for before, after in pairwise(plans)]
 
 

@@ -109,7 +109,7 @@ def test_decodes_are_exact_over_what_they_chose(tier, features):
         dict(head_size=64, block_size=16, heads=(7, 1), lse=True),
         dict(heads=(2, 2), requests=[(200, 900)], descales="head"),
         dict(head_size=256, heads=(2, 1), block_size=128),
-        dict(head_size=192, head_size_v=128, dtype=FP16, requests=[(70, 800)]),
+        dict(head_size=192, head_size_v=128, dtype=FP16, requests=[(70, 800)], q=None),
         dict(heads=(40, 1), head_size=64, requests=[(37, 900)]),
         dict(sinks=True, softcap=5.0, alibi="head", padding=2),
         dict(head_size=64, requests=[(700, 700)], skim=30.0),
@@ -118,10 +118,13 @@ def test_decodes_are_exact_over_what_they_chose(tier, features):
     ids=label,
 )
 def test_prompts_are_exact_over_what_they_chose(tier, features):
-    case = PROMPT.but(q=sharp, **features)
-    case = case.but(requests=case.requests + tier.size([(4400 // case.heads[0], 9000)], []))
-    layer = checked(tier, case)
-    assert_skimmed(layer, [i for i, (queries, _) in enumerate(case.requests) if queries])
+    """Among thousands of sharp rows, rounding the operands takes a few to the tolerance, skimmed or
+    not. So the queries of the long prompt, and those in fp16, are of unit size."""
+    small = PROMPT.but(q=sharp).but(**features)
+    long = PROMPT.but(**features).but(requests=[*small.requests, (4400 // small.heads[0], 9000)])
+    for case in [small, *tier.size([long], [])]:
+        layer = checked(tier, case)
+        assert_skimmed(layer, [i for i, (queries, _) in enumerate(case.requests) if queries])
 
 
 @pytest.mark.parametrize("tier", ["sim-hopper", "cuda-hopper"], indirect=True)
