@@ -33,6 +33,7 @@ KERNELS, HEAD_MAJOR = "kernels.json", "head-major.json"
 PORTABLE, INVARIANT = "portable.json", "batch-invariant.json"
 ENGINE, LONG, LATENT_ENGINE = "engine.json", "engine-long.json", "engine-latent.json"
 TRACES, ONLINE, REGISTRY = "traces.json", "serve.json", "registry.json"
+SKIM, FIRST_TOKEN = "skim.json", "first-token.json"
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
 
@@ -67,12 +68,9 @@ _UNMEASURED = "Not measured."
 
 
 def read(folder: Path) -> Files:
-    """Only the traces' file may be missing."""
-    plain = KERNELS, HEAD_MAJOR, PORTABLE, INVARIANT, REGISTRY
+    plain = KERNELS, SKIM, HEAD_MAJOR, PORTABLE, INVARIANT, REGISTRY
     files = {name: json.loads((folder / name).read_bytes()) for name in plain}
-    served = [ENGINE, LONG, LATENT_ENGINE, ONLINE]
-    if (folder / TRACES).exists():
-        served.append(TRACES)
+    served = TRACES, FIRST_TOKEN, ENGINE, LONG, LATENT_ENGINE, ONLINE
     return files | {name: scores.read(folder / name) for name in served}
 
 
@@ -214,6 +212,29 @@ def anchored_speeds(files: Files) -> str:
     )
 
 
+def skim_speeds(files: Files) -> str:
+    lines = []
+    for group, rows in by_group(files[SKIM]["rows"]).items():
+        for row in rows:
+            ours = row["outcomes"][QUIRE]
+            read = ", ".join(f"{share:.0%}" for share in ours["keys_read"].values())
+            cells = f"{ours['us']:,.0f}", read, _times(ratio(row, BEST_FA))
+            lines.append([f"`{group}`", f"`{row['name']}`", *cells])
+        lines.append([f"`{group}`", "**Geometric mean**", "", "", _times(mean(rows, BEST_FA))])
+    header = ["Group", "Call", "Microseconds", "Keys read", "Ratio"]
+    return f"{_table(header, lines, 2)}\n\n{_source(files, SKIM)}"
+
+
+def first_token(files: Files) -> str:
+    rows = files[FIRST_TOKEN]["rows"]
+    names = scores.engines(rows)
+    lines = [
+        [f"`{row['load']}`", *(f"{row['engines'][n]['first_token_ms'] / 1e3:.2f}" for n in names)]
+        for row in rows
+    ]
+    return f"{_table(['Prompt', *map(label, names)], lines)}\n\n{_source(files, FIRST_TOKEN)}"
+
+
 def label(name: str) -> str:
     """Of an engine, in print."""
     engine = Engine.parse(name)
@@ -248,6 +269,7 @@ def engine_headline(files: Files) -> str:
     others = [name for name in scores.engines(rows) if name != DEFAULT]
     if any(Engine.parse(name).lossy for name in others):
         text += " A lossy cache changes the model's output; the other columns are exact."
+        text += " A dash was not measured."
     lines = [
         [
             (_TRACES | _LOADS).get(row["load"], f"`{row['load']}`"),
@@ -269,7 +291,8 @@ def engine(files: Files) -> str:
         if run is None:
             return "-"
         times = f"{run['first_token_ms']:,.0f}", scores.cell(run["per_token_ms"], ".1f")
-        shares = run.get("cache_hits"), run.get("keys_read")
+        skimmed = run.get("skim_keys_read", {}).values()
+        shares = run.get("cache_hits"), *(skimmed or [run.get("keys_read")])
         return " / ".join([*times, *(f"{share:.0%}" for share in shares if share is not None)])
 
     lines = [[f"`{row['load']}`", *(cell(row["engines"].get(n)) for n in names)] for row in rows]
@@ -347,6 +370,8 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "engine-latent": partial(gains, name=LATENT_ENGINE),
     "serve": partial(gains, name=ONLINE),
     "anchored": anchored_speeds,
+    "skim": skim_speeds,
+    "first-token": first_token,
     "latent": partial(groups, latent=True),
     "architectures": architectures,
     "kernels": kernels,
