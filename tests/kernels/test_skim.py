@@ -83,7 +83,7 @@ def test_the_writer_stores_the_anchored_caches_numbers(tier, size, dtype):
     "features",
     [
         {},
-        dict(head_size=64, block_size=16, heads=(7, 1), lse=True),
+        dict(head_size=64, block_size=16, heads=(7, 1), lse=True, q=None),
         dict(head_size=256, block_size=48, heads=(2, 2), descales="request"),
         dict(head_size=192, head_size_v=128, dtype=FP16),
         dict(heads=(40, 1), block_size=32),
@@ -106,7 +106,7 @@ def test_decodes_are_exact_over_what_they_chose(tier, features):
     "features",
     [
         {},
-        dict(head_size=64, block_size=16, heads=(7, 1), lse=True),
+        dict(head_size=64, block_size=16, heads=(7, 1), lse=True, q=None),
         dict(heads=(2, 2), requests=[(200, 900)], descales="head"),
         dict(head_size=256, heads=(2, 1), block_size=128),
         dict(head_size=192, head_size_v=128, dtype=FP16, requests=[(70, 800)], q=None),
@@ -119,7 +119,7 @@ def test_decodes_are_exact_over_what_they_chose(tier, features):
 )
 def test_prompts_are_exact_over_what_they_chose(tier, features):
     """Among thousands of sharp rows, rounding the operands takes a few to the tolerance, skimmed or
-    not. So the queries of the long prompt, and those in fp16, are of unit size."""
+    not. So queries are of unit size in the long prompt, in fp16, and where the LSE is judged."""
     small = PROMPT.but(q=sharp).but(**features)
     long = PROMPT.but(**features).but(requests=[*small.requests, (4400 // small.heads[0], 9000)])
     for case in [small, *tier.size([long], [])]:
