@@ -83,7 +83,7 @@ def test_the_writer_stores_the_anchored_caches_numbers(tier, size, dtype):
     "features",
     [
         {},
-        dict(head_size=64, block_size=16, heads=(7, 1), lse=True, q=None),
+        dict(head_size=64, block_size=16, heads=(7, 1), lse=True),
         dict(head_size=256, block_size=48, heads=(2, 2), descales="request"),
         dict(head_size=192, head_size_v=128, dtype=FP16),
         dict(heads=(40, 1), block_size=32),
