@@ -14,7 +14,11 @@ namespace quire {
 
 class Choice {
  public:
+#if __CUDA_ARCH__ >= 1000
+  static constexpr int kThreads = 512, kBlocksPerSm = 1;  // With two, registers spill there.
+#else
   static constexpr int kThreads = 512, kBlocksPerSm = 2;
+#endif
   static constexpr int kMaxRows = 128;
 
   struct Shared {
