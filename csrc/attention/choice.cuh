@@ -14,7 +14,7 @@ namespace quire {
 
 class Choice {
  public:
-#if __CUDA_ARCH__ >= 1000
+#if __CUDA_ARCH__ >= 1000 || __CUDACC_VER_MAJOR__ < 13
   static constexpr int kThreads = 512, kBlocksPerSm = 1;  // With two, registers spill there.
 #else
   static constexpr int kThreads = 512, kBlocksPerSm = 2;

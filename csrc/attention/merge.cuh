@@ -11,7 +11,11 @@ namespace quire {
 template <class T>
 class Merge {
  public:
-  static constexpr int kThreads = 128;
+#if __CUDA_ARCH__ >= 1000
+  static constexpr int kThreads = 128, kBlocksPerSm = 7;  // With eight, registers spill there.
+#else
+  static constexpr int kThreads = 128, kBlocksPerSm = 8;
+#endif
 
   static QUIRE_DEVICE void run(const AttentionParams& params) {
     ptx::forget_stale_reads();
@@ -198,7 +202,7 @@ class Merge {
 };
 
 template <class T>
-__global__ void __launch_bounds__(Merge<T>::kThreads, 8)
+__global__ void __launch_bounds__(Merge<T>::kThreads, Merge<T>::kBlocksPerSm)
     merge(const __grid_constant__ AttentionParams params) {
   Merge<T>::run(params);
 }
