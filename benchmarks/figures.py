@@ -34,6 +34,7 @@ PORTABLE, INVARIANT = "portable.json", "batch-invariant.json"
 ENGINE, LONG, LATENT_ENGINE = "engine.json", "engine-long.json", "engine-latent.json"
 TRACES, ONLINE, REGISTRY = "traces.json", "serve.json", "registry.json"
 SKIM, FIRST_TOKEN = "skim.json", "first-token.json"
+_HEADLINE = TRACES, ENGINE
 
 Files = Mapping[str, Any]  # What each results file holds, by its name.
 
@@ -246,7 +247,7 @@ def label(name: str) -> str:
 def headline_rows(files: Files) -> list[scores.Row]:
     """The traces, and then the made-up loads. Of a load in both files, the traces' file counts."""
     rows: dict[str, scores.Row] = {}
-    for name in filter(files.__contains__, (TRACES, ENGINE)):
+    for name in _HEADLINE:
         for row in files[name]["rows"]:
             if DEFAULT in row["engines"] and len(row["engines"]) > 1:
                 rows.setdefault(row["load"], row)
@@ -258,9 +259,8 @@ def engine_headline(files: Files) -> str:
     rows = headline_rows(files)
     if not rows:
         return _UNMEASURED
-    sources = list(filter(files.__contains__, (TRACES, ENGINE)))
-    gpus = list(dict.fromkeys(f"an {_gpu(files, name)}" for name in sources))
-    versions = list(dict.fromkeys(files[name]["machine"]["vllm"] for name in sources))
+    gpus = list(dict.fromkeys(f"an {_gpu(files, name)}" for name in _HEADLINE))
+    versions = list(dict.fromkeys(files[name]["machine"]["vllm"] for name in _HEADLINE))
     text = (
         f"Tokens generated a second, over those of vLLM {_listed(versions)}'s default backend, on "
         f"{_listed(gpus)} with {rows[0]['layers']} layers of Llama 3.1 8B's shape and dummy "
@@ -296,7 +296,7 @@ def engine(files: Files) -> str:
         return " / ".join([*times, *(f"{share:.0%}" for share in shares if share is not None)])
 
     lines = [[f"`{row['load']}`", *(cell(row["engines"].get(n)) for n in names)] for row in rows]
-    sources = [_source(files, name) for name in (TRACES, ENGINE) if name in files]
+    sources = [_source(files, name) for name in _HEADLINE]
     return "\n".join([_table(["Load", *map(label, names)], lines), "", *sources])
 
 

@@ -38,7 +38,7 @@ def pages(root: Path, files: figures.Files) -> dict[Path, bytes]:
 
 
 def charts(root: Path, files: figures.Files) -> dict[Path, bytes]:
-    machine = files.get(figures.TRACES, files[figures.ENGINE])["machine"]
+    machine = files[figures.TRACES]["machine"]
     loads = chart.draw_engine(figures.headline_rows(files), describe(machine))
     return {
         root / "docs/speed.svg": chart.image(chart.draw(files[figures.KERNELS]), "svg"),

@@ -78,7 +78,7 @@ def test_the_traces_stand_first_beside_vllm_and_its_fp8_and_lossy_caches_are_nam
 
 def test_missing_groups_loads_and_times_leave_gaps_and_no_figures():
     files = deepcopy(FILES) | {figures.KERNELS: released("kernels")}
-    files.pop(figures.TRACES, None)
+    files[figures.TRACES]["rows"].clear()
     files[figures.KERNELS]["rows"][0] |= {
         "outcomes": {"Quire": {"status": "failed"}, "FA3": {"status": "ok", "us": 5}},
         "ratios": {},
