@@ -28,6 +28,19 @@ struct StripPages {
     return Source::kMaySkim ? keys[turn] : keys[0] + strip * kStripKeys;
   }
 
+  // Whether every key is live, in a page of the cache. This has no branch, so the compiler spreads
+  // it among the products before it.
+  QUIRE_DEVICE bool whole(const Piece& piece, int warp) const {
+    bool all = true;
+    each_strip(warp, [&](int turn, int strip) {
+      const int first = first_key(turn, strip);
+      all &= (pages[turn].token >= 0) & (first >= piece.keys.live.begin) &
+             (first + kStripKeys <= piece.keys.live.end) &
+             (!kPaged | (unsigned(pages[turn].id) < piece.keys.page_limit));
+    });
+    return all;
+  }
+
   template <class Visit>
   static QUIRE_DEVICE void each_strip(int warp, Visit visit) {
     QUIRE_UNROLL
@@ -61,7 +74,6 @@ struct TileCopy {
                           int warp, Target* tile = nullptr) {
     const int length = live_length(piece);
     Pages::each_strip(warp, [&](int turn, int strip) {
-      const int first_row = strip * kStripKeys;
       const StripSources<Format> both(params, piece, pages.pages[turn],
                                       pages.first_key(turn, strip), length);
       both.template read<kStripKeys, kDepth>([&](const auto& k, const auto& v) {
@@ -69,11 +81,21 @@ struct TileCopy {
         if constexpr (kQuantised<Format>) {
           staged[strip].fetch(source, fresh_lane_id());
         } else {
-          copy_strip<Format, kColumns>(source, lane_id(), [&](int row, int chunk) {
-            return tile->chunk(first_row + row, chunk);
-          });
+          copy_rows(source, *tile, strip);
         }
       });
+    });
+  }
+
+  // The same for a native format, if the pages are `whole` and the tile is as wide as a head.
+  static QUIRE_DEVICE void fetch_whole(const AttentionParams& params, const Piece& piece,
+                                       const Pages& pages, int warp, Target& tile) {
+    const View& view = kOperand == Operand::kKeys ? params.cache.k : params.cache.v;
+    const int first_column = kColumns < kDepth ? piece.first_column : 0;
+    Pages::each_strip(warp, [&](int turn, int strip) {
+      const auto [id, token] = pages.pages[turn];
+      const char* row = view.row(id, token, piece.kv_head) + stored_bytes<Format>(first_column);
+      copy_rows(StripSource<true>{.data = row, .stride = unsigned(view.token_stride)}, tile, strip);
     });
   }
 
@@ -86,6 +108,16 @@ struct TileCopy {
       });
       __syncwarp();
     }
+  }
+
+ private:
+  // The swizzle repeats after eight rows and chunks. Spelled out, most addresses are constants.
+  template <class From>
+  static QUIRE_DEVICE void copy_rows(const From& source, Target& tile, int strip) {
+    copy_strip<Format, kColumns>(source, lane_id(), [&](unsigned row, unsigned chunk) {
+      return tile.chunk(row % 8, chunk % 8) +
+             8 * (chunk / 8 * kKeys + row / 8 * 8 + strip * kStripKeys);
+    });
   }
 };
 

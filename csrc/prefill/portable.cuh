@@ -23,7 +23,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   // Two row tiles to a warp halve the reads of K and V, where registers allow.
   static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1;
   static constexpr int kWarps = 4, kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
-  static constexpr int kKeys = kDepth <= 96 ? 64 : kDepth <= 256 ? 32 : 16;
+  static constexpr int kKeys = kDepth == 64 ? 128 : kDepth <= 256 ? 64 : 16;
   static constexpr int kTileCycles =
       cost::portable_tile(kRows, kKeys, kDepth + kColumns, kQuantised<Format>);
 
@@ -71,9 +71,21 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
     Softmax<Prefill, Fragment> softmax(params, piece, first_row);
     float sums[kSums] = {};
 
+    // Most tiles need none of the guards that a copy has, nor their branches.
+    const bool usual = !kQuantised<Format> && live_length(piece) == piece.keys.live.end &&
+                       least(params.layer.head_size, params.layer.head_size_v) >= kDepth;
+    bool whole = usual & pages.whole(piece, warp);
+    const auto fetch = [&](auto& copy, auto& tile) {
+      if constexpr (!kQuantised<Format>) {
+        if (whole) [[likely]]
+          return copy.fetch_whole(params, piece, pages, warp, tile);
+      }
+      copy.fetch(params, piece, pages, warp, &tile);
+    };
+
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
       land(shared.k_copy, shared.k, warp);
-      shared.v_copy.fetch(params, piece, pages, warp, &shared.v);
+      fetch(shared.v_copy, shared.v);
       pages = {params, piece, tile + 1, warp};
       if constexpr (kRotatesQueries<T, Format>) {
         if (tile == piece.tiles.begin) {
@@ -84,9 +96,10 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       }
       float scores[kScores] = {};
       Mma::template score<Key>(scores, shared.q, first_row, shared.k);
+      whole = usual & pages.whole(piece, warp);
 
       land(shared.v_copy, shared.v, warp);
-      if (tile + 1 < piece.tiles.end) shared.k_copy.fetch(params, piece, pages, warp, &shared.k);
+      if (tile + 1 < piece.tiles.end) fetch(shared.k_copy, shared.k);
       softmax.admit(scores, Source::template tile<kKeys>(piece, tile * kKeys));
       softmax.rescale(sums);
       softmax.weigh(scores);
