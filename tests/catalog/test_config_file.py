@@ -12,16 +12,15 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from vllm_plugin.catalog import config_file
-from vllm_plugin.catalog.config_file import (
-    PRESETS,
-    ConfigError,
-    parse,
-    read_decode,
-    read_latent,
-    read_prefill,
-)
+from vllm_plugin.catalog.config_file import PRESETS, ConfigError, load, parse
 from vllm_plugin.catalog.selection import needed_decode, needed_prefill
-from vllm_plugin.catalog.variants import DecodeVariant, PrefillVariant, all_decode, all_prefill
+from vllm_plugin.catalog.variants import (
+    DecodeVariant,
+    LatentVariant,
+    PrefillVariant,
+    all_decode,
+    all_prefill,
+)
 from vllm_plugin.core.spec import MAX_HEAD_SIZE, AttentionSpec
 
 LINE = "128,true,true,false,false,false,true"
@@ -44,36 +43,38 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("read", "line", "cause"),
+    ("kind", "line", "cause"),
     [
-        (read_prefill, "128", "1 field, but a line has 7"),
-        (read_prefill, "128,true,true,false,false,false", "6 fields"),
-        (read_prefill, "64,true,true,false,false,false,true,extra", "8 fields"),
-        (read_prefill, "128,true,true,false,false,false,", "6 fields"),
-        (read_prefill, "128,true,,false,false,false,true", "bad boolean '' for causal"),
-        (read_prefill, "192,false,true,false,false,false,true", "b16 needs paged"),
-        (read_prefill, "80,true,true,false,false,false,true", "bad size '80' for headsize"),
-        (read_prefill, "64>//,true,true,false,false,false,true", "bad size '64>//'"),
-        (read_decode, LINE, "7 fields, but a line has 6"),
-        (read_decode, "4,128,16,true,false,false", "bad size '4' for qgroup"),
-        (read_decode, "8,128,48,true,false,false", "bad size '48' for pagesize"),
-        (read_decode, "32,256,16,true,false,false", "qgroup of at most 16"),
-        (read_latent, "48,false,false", "bad size '48' for rows"),
-        (read_latent, "16,true,true", "sparse takes no prefill"),
+        (PrefillVariant, "128", "1 field, but a line has 7"),
+        (PrefillVariant, "128,true,true,false,false,false", "6 fields"),
+        (PrefillVariant, "64,true,true,false,false,false,true,extra", "8 fields"),
+        (PrefillVariant, "128,true,true,false,false,false,", "6 fields"),
+        (PrefillVariant, "128,true,,false,false,false,true", "bad boolean '' for causal"),
+        (PrefillVariant, "192,false,true,false,false,false,true", "b16 needs paged"),
+        (PrefillVariant, "80,true,true,false,false,false,true", "bad size '80' for headsize"),
+        (PrefillVariant, "64>//,true,true,false,false,false,true", "bad size '64>//'"),
+        (DecodeVariant, LINE, "7 fields, but a line has 6"),
+        (DecodeVariant, "4,128,16,true,false,false", "bad size '4' for qgroup"),
+        (DecodeVariant, "8,128,48,true,false,false", "bad size '48' for pagesize"),
+        (DecodeVariant, "32,256,16,true,false,false", "qgroup of at most 16"),
+        (LatentVariant, "48,false,false", "bad size '48' for rows"),
+        (LatentVariant, "16,true,true", "sparse takes no prefill"),
     ],
 )
 def test_malformed_line_is_skipped_with_file_line_and_cause(
-    read, line, cause, saved, caplog, monkeypatch
+    kind, line, cause, saved, caplog, monkeypatch
 ):
-    good = {read_prefill: LINE, read_decode: "8,64,16,true,false,false"}.get(read, "8,true,false")
+    good = {PrefillVariant: LINE, DecodeVariant: "8,64,16,true,false,false"}.get(
+        kind, "8,true,false"
+    )
     path = saved(f"# comment\n\n{line}\n{good}\n")
-    assert [str(variant) for variant in read(path)] == [good]
+    assert [str(variant) for variant in load(kind, path).variants] == [good]
     (warning,) = caplog.messages
     assert f"{path}:3:" in warning and cause in warning
 
     monkeypatch.setenv("QUIRE_STRICT_CONFIG", "1")
     with pytest.raises(ConfigError) as error:
-        read(path)
+        load(kind, path)
     assert f"{path}:3:" in str(error.value) and cause in str(error.value)
 
 
@@ -96,7 +97,7 @@ def test_malformed_line_is_skipped_with_file_line_and_cause(
     ],
 )
 def test_files_as_people_save_them(text, saved, caplog):
-    assert read_prefill(saved(text)) == [VARIANT]
+    assert load(PrefillVariant, saved(text)).variants == [VARIANT]
     assert not caplog.messages
 
 
@@ -105,7 +106,12 @@ def test_files_as_people_save_them(text, saved, caplog):
 @pytest.mark.parametrize("first", [LINE, "128,1,1,0,0,0,1", "all"])
 @pytest.mark.parametrize("second", ["192,true,true,true,true,true,false", "all"])
 def test_joined_files_list_what_both_did(first, ending, start, second, saved):
-    both = sorted({*read_prefill(saved(first)), *read_prefill(saved(second))})
+    both = sorted(
+        {
+            *load(PrefillVariant, saved(first)).variants,
+            *load(PrefillVariant, saved(second)).variants,
+        }
+    )
     joined = parse(PrefillVariant, saved(first + ending + start + second))
     assert joined == config_file.Config(both, [])
 
@@ -126,7 +132,7 @@ def test_a_line_that_joining_put_in_a_comment_is_reported(comment, saved):
 )
 def test_a_file_that_cannot_be_understood_is_an_error(text, cause, saved):
     with pytest.raises(ConfigError, match=cause):
-        read_prefill(saved(text))
+        load(PrefillVariant, saved(text))
 
 
 def test_version_1_files_list_what_they_did(monkeypatch):
@@ -135,15 +141,15 @@ def test_version_1_files_list_what_they_did(monkeypatch):
     expected = json.loads((folder / "variants.json").read_text())
     assert len(expected) == 3
     for name, lines in expected.items():
-        read = read_decode if "decode" in name else read_prefill
-        assert [str(variant) for variant in read(folder / name)] == lines
+        kind = DecodeVariant if "decode" in name else PrefillVariant
+        assert [str(variant) for variant in load(kind, folder / name).variants] == lines
 
 
 def test_unreadable_files_are_errors(saved, tmp_path):
     with pytest.raises(ConfigError, match="not UTF-8"):
-        read_prefill(saved(LINE.encode("utf-16")))
+        load(PrefillVariant, saved(LINE.encode("utf-16")))
     with pytest.raises(ConfigError, match=r"absent\.conf: No such file"):
-        read_decode(tmp_path / "absent.conf")
+        load(DecodeVariant, tmp_path / "absent.conf")
 
 
 def test_a_bare_name_may_be_a_preset_but_the_users_file_wins(tmp_path, monkeypatch):
@@ -152,7 +158,7 @@ def test_a_bare_name_may_be_a_preset_but_the_users_file_wins(tmp_path, monkeypat
     assert config_file.locate(name) == PRESETS / name
     assert not config_file.locate(f"elsewhere/{name}").exists()
     (tmp_path / name).write_text(LINE)
-    assert read_prefill(config_file.locate(name)) == [VARIANT]
+    assert load(PrefillVariant, config_file.locate(name)).variants == [VARIANT]
 
 
 def test_all_is_exactly_what_the_dispatcher_can_reach():
@@ -183,8 +189,8 @@ def test_all_is_exactly_what_the_dispatcher_can_reach():
         prefill.add(needed_prefill(spec))
         if block_size:
             decode.update(needed_decode(spec, queries) for queries in (1, 4, 17))
-    assert read_prefill(PRESETS / "chunk_prefill_full.conf") == sorted(prefill)
-    assert read_decode(PRESETS / "paged_decode_full.conf") == sorted(decode)
+    assert load(PrefillVariant, PRESETS / "chunk_prefill_full.conf").variants == sorted(prefill)
+    assert load(DecodeVariant, PRESETS / "paged_decode_full.conf").variants == sorted(decode)
 
 
 def test_parser_and_builder_import_without_torch():

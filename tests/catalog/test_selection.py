@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from vllm_plugin.builder.units import DEFAULT_DTYPES
-from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_latent, read_prefill
+from vllm_plugin.catalog.config_file import PRESETS, load
 from vllm_plugin.catalog.selection import Kernel, needed_decode, needed_prefill, select
 from vllm_plugin.catalog.variants import (
     DecodeVariant,
+    LatentVariant,
     PrefillVariant,
     all_decode,
     all_latent,
@@ -51,9 +52,9 @@ def of_lines(*lines):
 
 
 DEFAULT = build(
-    read_prefill(PRESETS / "chunk_prefill_default.conf")
-    + read_decode(PRESETS / "paged_decode_default.conf")
-    + read_latent(PRESETS / "latent_default.conf"),
+    load(PrefillVariant, PRESETS / "chunk_prefill_default.conf").variants
+    + load(DecodeVariant, PRESETS / "paged_decode_default.conf").variants
+    + load(LatentVariant, PRESETS / "latent_default.conf").variants,
     DEFAULT_DTYPES,
 )
 PORTABLE = [kernel for kernel in DEFAULT if kernel.tier == "portable"]

@@ -12,7 +12,8 @@ import pybind11
 
 from vllm_plugin.builder.jobs import job_count
 from vllm_plugin.builder.units import parse_dtypes, translation_units
-from vllm_plugin.catalog.config_file import read_decode, read_latent, read_prefill
+from vllm_plugin.catalog.config_file import load
+from vllm_plugin.catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 
 ROOT = Path(__file__).parents[2]
 WORKDIR = ROOT / "build" / "simulator"
@@ -55,8 +56,11 @@ def _stage():
         _write_if_changed(path.name, path.read_text())
 
     configs = Path(os.environ.get("QUIRE_TEST_CONFIGS", ROOT / "tests" / "configs"))
-    variants = [*read_prefill(configs / "prefill.conf"), *read_decode(configs / "decode.conf")]
-    variants += read_latent(configs / "latent.conf")
+    variants = [
+        *load(PrefillVariant, configs / "prefill.conf").variants,
+        *load(DecodeVariant, configs / "decode.conf").variants,
+    ]
+    variants += load(LatentVariant, configs / "latent.conf").variants
     units = translation_units(variants, parse_dtypes((configs / "dtypes.txt").read_text()), True)
     for unit in units:
         _write_if_changed(f"{unit.name}.cu", unit.text)

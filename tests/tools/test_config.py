@@ -6,13 +6,15 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from vllm_plugin.catalog.config_file import PRESETS, read_decode, read_latent, read_prefill
+from vllm_plugin.catalog.config_file import PRESETS, load
 from vllm_plugin.catalog.selection import Kernel
+from vllm_plugin.catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 from vllm_plugin.runtime import device
 from vllm_plugin.tools import main, model, rebuild
 
@@ -176,11 +178,13 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
     assert (report.prefill, report.decode) == (lines(prefill), lines(decode))
     variables = report.environment
     assert variables["QUIRE_DTYPES"] == dtypes
-    assert report.latent == read_latent(variables["QUIRE_LATENT_CONFIG"]) == []
+    assert (
+        report.latent == load(LatentVariant, Path(variables["QUIRE_LATENT_CONFIG"])).variants == []
+    )
 
     # A build of the written files covers the model, and one without their first line does not.
-    variants = read_prefill(variables["VLLM_CHUNK_PREFILL_CONFIG"])
-    variants += read_decode(variables["VLLM_PAGED_DECODE_CONFIG"])
+    variants = load(PrefillVariant, Path(variables["VLLM_CHUNK_PREFILL_CONFIG"])).variants
+    variants += load(DecodeVariant, Path(variables["VLLM_PAGED_DECODE_CONFIG"])).variants
     kernels = [Kernel(index, "hopper", variant, dtypes) for index, variant in enumerate(variants)]
     monkeypatch.setattr(device, "extension", object)
     monkeypatch.setattr(device, "compiled_kernels", lambda _: kernels)
@@ -209,8 +213,8 @@ def test_a_latent_model_needs_no_decode_line(
     variables = report.environment
     assert variables["QUIRE_DTYPES"] == dtypes
 
-    variants = read_prefill(variables["VLLM_CHUNK_PREFILL_CONFIG"])
-    variants += read_latent(variables["QUIRE_LATENT_CONFIG"])
+    variants = load(PrefillVariant, Path(variables["VLLM_CHUNK_PREFILL_CONFIG"])).variants
+    variants += load(LatentVariant, Path(variables["QUIRE_LATENT_CONFIG"])).variants
     kernels = [
         Kernel(0, "portable", each, entry) for each in variants for entry in dtypes.split(",")
     ]
@@ -236,8 +240,8 @@ def test_the_default_build_covers_models_with_other_masks(config, configure, sav
 
     words = Tokenizer(WordLevel({"0": 0, "<image>": 1}, unk_token="0"))
     words.save(f"{save(config)}/tokenizer.json")
-    variants = read_prefill(PRESETS / "chunk_prefill_default.conf")
-    variants += read_decode(PRESETS / "paged_decode_default.conf")
+    variants = load(PrefillVariant, PRESETS / "chunk_prefill_default.conf").variants
+    variants += load(DecodeVariant, PRESETS / "paged_decode_default.conf").variants
     kernels = [Kernel(0, "hopper", variant, "bf16") for variant in variants]
     monkeypatch.setattr(device, "extension", object)
     monkeypatch.setattr(device, "compiled_kernels", lambda _: kernels)
@@ -362,7 +366,7 @@ def test_a_users_file_is_never_overwritten_silently(configure, tmp_path):
     assert "decode.conf exists and differs" in configure(LLAMA, "--block-size", "16").error
     assert decode.read_text() == annotated and not prefill.exists()
     configure(LLAMA, "--block-size", "16", "--force")
-    assert [variant.pagesize for variant in read_decode(decode)] == [16]
+    assert [variant.pagesize for variant in load(DecodeVariant, decode).variants] == [16]
 
 
 def test_rebuild_command_keeps_paths_as_text(configure, tmp_path):

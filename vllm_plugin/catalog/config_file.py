@@ -181,15 +181,3 @@ def load(kind: type[V], path: Path) -> Config[V]:
     for mistake in config.mistakes:
         logger.warning("warning: skipping %s", mistake)
     return config
-
-
-def read_prefill(path: str | Path) -> list[PrefillVariant]:
-    return load(PrefillVariant, Path(path)).variants
-
-
-def read_decode(path: str | Path) -> list[DecodeVariant]:
-    return load(DecodeVariant, Path(path)).variants
-
-
-def read_latent(path: str | Path) -> list[LatentVariant]:
-    return load(LatentVariant, Path(path)).variants
