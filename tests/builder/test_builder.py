@@ -16,13 +16,11 @@ from vllm_plugin.builder.errors import BuildError
 from vllm_plugin.builder.recipe import Recipe, recipe_from_environment
 from vllm_plugin.builder.toolkit import find_toolkit
 from vllm_plugin.builder.units import DEFAULT_DTYPES, parse_dtypes, translation_units
+from vllm_plugin.catalog.config_file import all_variants
 from vllm_plugin.catalog.variants import (
     DecodeVariant,
     LatentVariant,
     PrefillVariant,
-    all_decode,
-    all_latent,
-    all_prefill,
 )
 
 PREFILL = PrefillVariant(128, True, True, False, False, True, False)
@@ -104,7 +102,11 @@ def test_a_latent_unit_has_only_the_caches_that_it_reads():
 
 
 def test_every_unit_has_a_name_of_its_own():
-    units = translation_units(all_prefill() + all_decode() + all_latent(), ["bf16"], hopper=True)
+    units = translation_units(
+        all_variants(PrefillVariant) + all_variants(DecodeVariant) + all_variants(LatentVariant),
+        ["bf16"],
+        hopper=True,
+    )
     assert len({unit.name for unit in units}) == len(units)
 
 

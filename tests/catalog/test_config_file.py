@@ -12,14 +12,12 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from vllm_plugin.catalog import config_file
-from vllm_plugin.catalog.config_file import PRESETS, ConfigError, load, parse
+from vllm_plugin.catalog.config_file import PRESETS, ConfigError, all_variants, load, parse
 from vllm_plugin.catalog.selection import needed_decode, needed_prefill
 from vllm_plugin.catalog.variants import (
     DecodeVariant,
     LatentVariant,
     PrefillVariant,
-    all_decode,
-    all_prefill,
 )
 from vllm_plugin.core.spec import MAX_HEAD_SIZE, AttentionSpec
 
@@ -209,7 +207,10 @@ fuzz = settings(
 )
 one_line = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=20)
 spaces = st.text(" \t", max_size=2)
-KINDS = [(PrefillVariant, all_prefill()), (DecodeVariant, all_decode())]
+KINDS = [
+    (PrefillVariant, all_variants(PrefillVariant)),
+    (DecodeVariant, all_variants(DecodeVariant)),
+]
 
 
 @pytest.mark.parametrize(("kind", "every"), KINDS, ids=["prefill", "decode"])

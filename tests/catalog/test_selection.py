@@ -7,19 +7,21 @@ import pytest
 import torch
 
 from vllm_plugin.builder.units import DEFAULT_DTYPES
-from vllm_plugin.catalog.config_file import PRESETS, load
+from vllm_plugin.catalog.config_file import PRESETS, all_variants, load
 from vllm_plugin.catalog.selection import Kernel, needed_decode, needed_prefill, select
 from vllm_plugin.catalog.variants import (
     DecodeVariant,
     LatentVariant,
     PrefillVariant,
-    all_decode,
-    all_latent,
-    all_prefill,
 )
 from vllm_plugin.core.spec import AttentionSpec
 
-BY_LINE = {str(variant): variant for variant in all_prefill() + all_decode() + all_latent()}
+BY_LINE = {
+    str(variant): variant
+    for variant in all_variants(PrefillVariant)
+    + all_variants(DecodeVariant)
+    + all_variants(LatentVariant)
+}
 
 
 def layer(head_size=128, group=4, **changes):
@@ -58,7 +60,7 @@ DEFAULT = build(
     DEFAULT_DTYPES,
 )
 PORTABLE = [kernel for kernel in DEFAULT if kernel.tier == "portable"]
-FULL = build(all_prefill() + all_decode())
+FULL = build(all_variants(PrefillVariant) + all_variants(DecodeVariant))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +215,7 @@ def test_a_gap_names_the_line_that_closes_it(spec, queries):
 def test_dtypes_must_match():
     spec = layer(kv_dtype=torch.float8_e5m2)
     assert "add bf16:fp8_e5m2 to QUIRE_DTYPES" in select(FULL, spec, 1).gap
-    assert not select(build(all_decode(), "bf16:fp8_e5m2"), spec, 1).gap
+    assert not select(build(all_variants(DecodeVariant), "bf16:fp8_e5m2"), spec, 1).gap
     assert "float32" in select(DEFAULT, layer(dtype=torch.float32, kv_dtype=torch.float32), 1).gap
 
 

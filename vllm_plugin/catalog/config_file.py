@@ -2,7 +2,9 @@
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, fields
+from itertools import product
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -15,9 +17,6 @@ from .variants import (
     DecodeVariant,
     LatentVariant,
     PrefillVariant,
-    all_decode,
-    all_latent,
-    all_prefill,
     qgroups_for,
 )
 
@@ -111,6 +110,15 @@ def _variant(kind: type[V], words: list[str]) -> V:
     return variant
 
 
+def all_variants(kind: type[V]) -> list[V]:
+    """What the word `all` lists: every valid line."""
+    found: list[V] = []
+    for values in product(*(_SIZES.get(field.name, (0, 1)) for field in fields(kind))):
+        with suppress(ValueError):
+            found.append(_variant(kind, list(map(str, values))))
+    return found
+
+
 def _variants(kind: type[V], words: list[str]) -> list[V]:
     """What one line lists. `cat` runs two together if the first file has no last newline."""
     found: list[V] = []
@@ -118,8 +126,7 @@ def _variants(kind: type[V], words: list[str]) -> list[V]:
     while words:
         every = re.fullmatch("(?:all)+([0-9]*)", words[0].lower())
         if every and bool(every[1]) == (len(words) > 1):
-            known = *all_prefill(), *all_decode(), *all_latent()
-            found += [v for v in known if isinstance(v, kind)]
+            found += all_variants(kind)
             words = [every[1], *words[1:]] if every[1] else []
             continue
         last = words[count - 1] if len(words) >= count else ""

@@ -1,7 +1,6 @@
 """The kernel variants that exist, and which calls each of them covers."""
 
 from dataclasses import astuple, dataclass, replace
-from itertools import product
 from typing import Any, ClassVar, get_args
 
 from ..core.formats import E4M3, FORMATS, Format
@@ -15,8 +14,6 @@ QUANTISED_FORMATS = tuple(name for name, f in FORMATS.items() if f.quantised and
 
 # A decode warp keeps qgroup x headsize float32 sums in at most 128 registers a thread.
 MAX_DECODE_SUMS = 128 * 32
-
-_FLAG = (False, True)
 
 
 @dataclass(frozen=True, order=True)
@@ -104,23 +101,3 @@ def latent_kernels_read(format: Format, sparse: bool) -> bool:
 
 def qgroups_for(headsize: int) -> list[int]:
     return [qgroup for qgroup in QGROUPS if qgroup * headsize <= MAX_DECODE_SUMS]
-
-
-def all_prefill() -> list[PrefillVariant]:
-    variants = (PrefillVariant(size, *on) for size in HEAD_SIZES for on in product(_FLAG, repeat=6))
-    return [variant for variant in variants if variant.paged or not variant.b16]
-
-
-def all_decode() -> list[DecodeVariant]:
-    return [
-        DecodeVariant(qgroup, headsize, pagesize, *on)
-        for headsize in HEAD_SIZES
-        for qgroup in qgroups_for(headsize)
-        for pagesize in PAGE_SIZES
-        for on in product(_FLAG, repeat=3)
-    ]
-
-
-def all_latent() -> list[LatentVariant]:
-    variants = (LatentVariant(rows, *on) for rows in LATENT_ROWS for on in product(_FLAG, repeat=2))
-    return [variant for variant in variants if not (variant.sparse and variant.prefill)]
