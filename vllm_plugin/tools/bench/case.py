@@ -9,7 +9,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from ...api.cache import cache_views, latent_views, page_shape, write_kv_cache
+from ...api.cache import cache_views, page_shape, write_kv_cache
 from ...core.formats import NVFP4, Format
 from ..pages import empty_cache
 from .names import SKIM
@@ -27,7 +27,6 @@ class Cache:
     k: Tensor
     v: Tensor
     block_scales: tuple[Tensor, ...] | None = None
-    rows: Tensor | None = None  # Of a latent cache: what `k` and `v` are views of.
 
     def read(self, pages: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values in these slots, exactly, as float32."""
@@ -123,31 +122,15 @@ class Case:
 
     def _cache(self, pages: int) -> Cache:
         spec = self.spec
-        if spec.latent:
-            return self._latent_cache(pages)
         if spec.format is NVFP4:
             return self._nvfp4_cache(pages)
-        if spec.format.extras:
+        if spec.latent or spec.format.extras:
             return self._written_cache(pages)
         rows = self._page_rows(spec.num_kv_heads)
         packed = self.random(pages, *rows, spec.head_size + spec.head_size_v).to(spec.kv_dtype)
         if self.head_major:
             packed = packed.transpose(1, 2)
         return Cache(spec.format, packed[..., : spec.head_size], packed[..., spec.head_size :])
-
-    def _latent_cache(self, pages: int) -> Cache:
-        spec = self.spec
-        sizes = spec.head_size, spec.head_size_v
-        width = sum(spec.format.data_width(size, side) for side, size in enumerate(sizes))
-        rows = torch.empty(pages, self.block_size, width, dtype=spec.kv_dtype, device=self.place)
-        k, v = latent_views(rows, spec.head_size_v)
-        for slots in torch.split(
-            torch.arange(k.shape[:2].numel(), device=self.place), _TOKENS_AT_ONCE
-        ):
-            where = slots // self.block_size, slots % self.block_size
-            for side, data in enumerate((k, v)):
-                spec.format.store(side, self.random(len(slots), 1, sizes[side]), data, None, where)
-        return Cache(spec.format, k, v, rows=rows)
 
     def _nvfp4_cache(self, pages: int) -> Cache:
         spec, size = self.spec, self.spec.head_size
@@ -172,7 +155,12 @@ class Case:
         for slots in torch.split(torch.arange(tokens, device=self.place), _TOKENS_AT_ONCE):
             sizes = spec.head_size, spec.head_size_v
             key, value = (self.random(len(slots), spec.num_kv_heads, size) for size in sizes)
-            self._write(key, value, k, v, slots, block_scales=scales)
+            if spec.latent:  # `write_kv_cache` does not write every latent format.
+                where = slots // self.block_size, slots % self.block_size
+                spec.format.store(0, key, k, None, where)
+                spec.format.store(1, value, v, None, where)
+            else:
+                self._write(key, value, k, v, slots, block_scales=scales)
         return Cache(spec.format, k, v, scales)
 
     def _page_rows(self, heads: int) -> tuple[int, int]:

@@ -144,6 +144,6 @@ class FlashMla(_LatentKernel):
 
 
 def _rows(cache: Cache) -> Tensor:
-    """As (pages, block size, 1, row)."""
-    assert cache.rows is not None
-    return cache.rows.unsqueeze(-2)
+    """What `v` and then `k` are views of, as (pages, block size, 1, row)."""
+    *outer, width = cache.v.shape
+    return cache.v.as_strided((*outer, width + cache.k.shape[-1]), cache.v.stride())
