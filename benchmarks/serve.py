@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
+from functools import partialmethod
 from multiprocessing import get_context
 from typing import Any
 
-from loads import Engine, Load
-from probe import Profile
+from loads import Engine
 from replay import Replayer
-from scores import Figures
 
 from vllm_plugin.engine import NAME, VARIABLE
 
@@ -34,14 +33,6 @@ class Server:
         self._pool.submit(_start, self._engine, options).result()
         self._call("warm")
 
-    def serve(self, load: Load) -> Figures:
-        figures: Figures = self._call("serve", load)
-        return figures
-
-    def profile(self, load: Load, after: float, seconds: float) -> Profile:
-        profile: Profile = self._call("profile", load, after, seconds)
-        return profile
-
     def close(self) -> None:
         """Only the end of its process makes vLLM give all GPU memory back."""
         if not self._closed:
@@ -51,6 +42,9 @@ class Server:
 
     def _call(self, method: str, *arguments: object) -> Any:
         return self._pool.submit(_call, method, *arguments).result()
+
+    serve = partialmethod(_call, "serve")  # These two are the Replayer's.
+    profile = partialmethod(_call, "profile")
 
 
 _replayer: Replayer | None = None  # This and all below are of an engine's process.

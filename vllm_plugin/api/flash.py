@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..core import checks, scalars, views
 from ..core.call import Batch
@@ -96,14 +97,10 @@ def get_scheduler_metadata(
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
         seqused_k=cache_seqlens if paged else None,
-        cu_seqlens_k=None if paged else _offsets(cache_seqlens),
+        cu_seqlens_k=None if paged else pad(cache_seqlens.cumsum(0, dtype=torch.int32), (1, 0)),
         block_table=block_table,
     )
     return varlen.schedule_step(spec, batch, max_seqlen_k, num_splits, sm_margin)
-
-
-def _offsets(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
 def flash_attn_varlen_func(

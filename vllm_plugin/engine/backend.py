@@ -22,11 +22,6 @@ from .packed import packed_spec
 _YES: Any = classmethod(lambda cls: True)  # vLLM asks for each feature by a method.
 
 
-def _configured_format() -> Format | None:
-    config = get_current_vllm_config_or_none()
-    return VLLM_FORMATS.get(config.cache_config.cache_dtype) if config else None
-
-
 class QuireBackend(AttentionBackend):
     """For all but latent layers. vLLM refuses by name what is not declared here, such as prefill
     context parallelism."""
@@ -70,7 +65,9 @@ class QuireBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        if (format := _configured_format()) and format.block_size:
+        config = get_current_vllm_config_or_none()
+        format = VLLM_FORMATS.get(config.cache_config.cache_dtype) if config else None
+        if format and format.block_size:
             return format.block_size
         return super().get_preferred_block_size(default_block_size)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -29,10 +28,6 @@ def compare(got: Tensor, want: Tensor) -> Errors:
     if not misses.isfinite().all():
         return Errors(math.inf, math.inf)
     return Errors(float(misses.norm() / norms.norm()), float((misses / norms).max()))
-
-
-class Check(Protocol):
-    def errors(self, out: Tensor) -> Errors: ...
 
 
 class Agreement:
@@ -65,6 +60,9 @@ class Reference:
         if not out.isfinite().all():
             return Errors(math.inf, math.inf)
         return compare(out[self.rows], self.output)
+
+
+Check = Agreement | Reference
 
 
 def _attend(case: Case, request: int, picked: Tensor, choices: list[Choice]) -> Tensor:

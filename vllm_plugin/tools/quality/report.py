@@ -8,10 +8,6 @@ from ..bench.output import table
 from .scores import BASELINES, Difference, Score
 
 
-def _share(share: float) -> str:
-    return f"{share:.1%}"
-
-
 def _points(difference: Difference | None) -> str:
     if difference is None:
         return "-"
@@ -29,8 +25,8 @@ def _text(scores: Sequence[Score]) -> str:
             f"{each.perplexity:.3f}",
             f"{each.change:+.1%}",
             f"{each.divergence:.4f}",
-            _share(each.prompt_keys_read),
-            _share(each.decode_keys_read),
+            f"{each.prompt_keys_read:.1%}",
+            f"{each.decode_keys_read:.1%}",
         ]
         for each in scores
     ]
@@ -45,7 +41,7 @@ def _tasks(scores: Sequence[Score]) -> str:
             name,
             each.cache,
             f"{task.loss:.3f}",
-            _share(task.right),
+            f"{task.right:.1%}",
             *(_points(task.right_against.get(baseline)) for baseline in BASELINES),
         ]
         for length, name in names
