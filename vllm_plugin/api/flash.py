@@ -203,6 +203,7 @@ def flash_attn_varlen_func(
         max_seqlen_q=max_seqlen_q,
         seqused_k=seqused_k,
         cu_seqlens_k=cu_seqlens_k,
+        block_table=block_table,
     )
     out, lse = varlen.attend(
         q,
@@ -218,7 +219,6 @@ def flash_attn_varlen_func(
         causal=causal,
         return_softmax_lse=return_softmax_lse,
         num_splits=num_splits,
-        block_table=block_table,
         out=out,
         softmax_scale=softmax_scale,
         softcap=softcap,

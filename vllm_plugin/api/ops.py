@@ -48,6 +48,7 @@ def attention(
         max_seqlen_q=max_seqlen_q,
         seqused_k=seqused_k,
         cu_seqlens_k=cu_seqlens_k,
+        block_table=block_table,
     )
     _, lse = varlen.attend(
         q,
@@ -63,7 +64,6 @@ def attention(
         causal=causal,
         return_softmax_lse=return_softmax_lse,
         num_splits=num_splits,
-        block_table=block_table,
         out=out,
         softmax_scale=softmax_scale,
         softcap=softcap,

@@ -4,7 +4,7 @@ transformers keeps them apart only in some models, and only with no cache and no
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
@@ -91,7 +91,6 @@ def _restarts(positions: object, rows: Rows) -> Tensor:
     begins = torch.zeros_like(rows.real)
     if not _for_each_token(positions, begins):
         return begins
-    assert isinstance(positions, Tensor)
     row, token = rows.real.nonzero().unbind(1)
     first = row != pad(row, (1, 0), value=-1)[:-1]
     if positions.dim() == 3:  # An image's axes go back too, but never all to the row's start.
@@ -111,7 +110,6 @@ def _marked(call: ModelCall, real: Tensor) -> Tensor:
     begins = real.new_zeros(real.shape)
     numbers = call.arguments.get("seq_idx")
     if _for_each_token(numbers, real):
-        assert isinstance(numbers, Tensor)
         begins[:, 1:] = numbers.diff().cpu() != 0
     given = [x.tolist() for name in OFFSETS if (x := call.arguments.get(name)) is not None]
     if given:
@@ -124,7 +122,7 @@ def _marked(call: ModelCall, real: Tensor) -> Tensor:
     return begins & real & (real.cumsum(1) > 1)
 
 
-def _for_each_token(given: object, like: Tensor) -> bool:
+def _for_each_token(given: object, like: Tensor) -> TypeGuard[Tensor]:
     batch, queries = like.shape
     shapes = (queries,), (1, queries), (batch, queries)
     return isinstance(given, Tensor) and given.dim() <= 3 and given.shape[-2:] in shapes

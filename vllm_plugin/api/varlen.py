@@ -113,7 +113,6 @@ def attend(
     return_softmax_lse: bool,
     num_splits: int,
     scheduler_metadata: Tensor | None,
-    block_table: Tensor | None,
     sinks: Tensor | None,
     block_scales: tuple[Tensor, ...] | None,
     **options: Any,
@@ -123,7 +122,7 @@ def attend(
         ("k", "v"),
         k,
         v,
-        paged=block_table is not None,
+        paged=batch.block_table is not None,
         num_heads=q.shape[1],
         dtype=dtype,
         causal=causal,
@@ -133,8 +132,7 @@ def attend(
         latent=q_v is not None,
         block_scales=block_scales,
     )
-    batch.block_table = block_table
     spec = _with_room(spec, batch.max_seqlen_q, max_seqlen_k)
     plan = _plan(spec, batch, num_splits, scheduler_metadata)
-    options.update(q_v=q_v, sinks=sinks, block_table=block_table, block_scales=block_scales)
+    options.update(q_v=q_v, sinks=sinks, block_table=batch.block_table, block_scales=block_scales)
     return run_attention(plan, q, k, v, **options)

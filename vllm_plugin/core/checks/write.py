@@ -17,8 +17,7 @@ from .tensors import (
 
 
 def check_write(write: Write) -> AttentionSpec:
-    """Returns the spec that the caches imply."""
-    check_rank("key", write.key, "tokens", "KV heads", "head size")
+    """Returns the spec that the caches imply. `writer_for` has checked the key's rank."""
     check_rank("slot_mapping", write.slot_mapping, "tokens")
     tokens, dtype, place = write.key.shape[0], write.key.dtype, write.key.device
     if dtype not in QUERY_DTYPES:
