@@ -17,11 +17,7 @@ from vllm_plugin.builder.recipe import Recipe, recipe_from_environment
 from vllm_plugin.builder.toolkit import find_toolkit
 from vllm_plugin.builder.units import DEFAULT_DTYPES, parse_dtypes, translation_units
 from vllm_plugin.catalog.config_file import all_variants
-from vllm_plugin.catalog.variants import (
-    DecodeVariant,
-    LatentVariant,
-    PrefillVariant,
-)
+from vllm_plugin.catalog.variants import KINDS, DecodeVariant, LatentVariant, PrefillVariant
 
 PREFILL = PrefillVariant(128, True, True, False, False, True, False)
 DECODE = DecodeVariant(8, 96, 16, True, False, True)
@@ -102,11 +98,8 @@ def test_a_latent_unit_has_only_the_caches_that_it_reads():
 
 
 def test_every_unit_has_a_name_of_its_own():
-    units = translation_units(
-        all_variants(PrefillVariant) + all_variants(DecodeVariant) + all_variants(LatentVariant),
-        ["bf16"],
-        hopper=True,
-    )
+    variants = [variant for kind in KINDS.values() for variant in all_variants(kind)]
+    units = translation_units(variants, ["bf16"], hopper=True)
     assert len({unit.name for unit in units}) == len(units)
 
 

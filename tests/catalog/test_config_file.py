@@ -14,11 +14,7 @@ from hypothesis import strategies as st
 from vllm_plugin.catalog import config_file
 from vllm_plugin.catalog.config_file import PRESETS, ConfigError, all_variants, load, parse
 from vllm_plugin.catalog.selection import needed_decode, needed_prefill
-from vllm_plugin.catalog.variants import (
-    DecodeVariant,
-    LatentVariant,
-    PrefillVariant,
-)
+from vllm_plugin.catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
 from vllm_plugin.core.spec import MAX_HEAD_SIZE, AttentionSpec
 
 LINE = "128,true,true,false,false,false,true"
@@ -62,9 +58,8 @@ def saved(tmp_path):
 def test_malformed_line_is_skipped_with_file_line_and_cause(
     kind, line, cause, saved, caplog, monkeypatch
 ):
-    good = {PrefillVariant: LINE, DecodeVariant: "8,64,16,true,false,false"}.get(
-        kind, "8,true,false"
-    )
+    valid = {PrefillVariant: LINE, DecodeVariant: "8,64,16,true,false,false"}
+    good = valid.get(kind, "8,true,false")
     path = saved(f"# comment\n\n{line}\n{good}\n")
     assert [str(variant) for variant in load(kind, path).variants] == [good]
     (warning,) = caplog.messages
@@ -104,12 +99,7 @@ def test_files_as_people_save_them(text, saved, caplog):
 @pytest.mark.parametrize("first", [LINE, "128,1,1,0,0,0,1", "all"])
 @pytest.mark.parametrize("second", ["192,true,true,true,true,true,false", "all"])
 def test_joined_files_list_what_both_did(first, ending, start, second, saved):
-    both = sorted(
-        {
-            *load(PrefillVariant, saved(first)).variants,
-            *load(PrefillVariant, saved(second)).variants,
-        }
-    )
+    both = sorted({v for one in (first, second) for v in load(PrefillVariant, saved(one)).variants})
     joined = parse(PrefillVariant, saved(first + ending + start + second))
     assert joined == config_file.Config(both, [])
 
@@ -207,10 +197,7 @@ fuzz = settings(
 )
 one_line = st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=20)
 spaces = st.text(" \t", max_size=2)
-KINDS = [
-    (PrefillVariant, all_variants(PrefillVariant)),
-    (DecodeVariant, all_variants(DecodeVariant)),
-]
+KINDS = [(kind, all_variants(kind)) for kind in (PrefillVariant, DecodeVariant)]
 
 
 @pytest.mark.parametrize(("kind", "every"), KINDS, ids=["prefill", "decode"])

@@ -9,19 +9,10 @@ import torch
 from vllm_plugin.builder.units import DEFAULT_DTYPES
 from vllm_plugin.catalog.config_file import PRESETS, all_variants, load
 from vllm_plugin.catalog.selection import Kernel, needed_decode, needed_prefill, select
-from vllm_plugin.catalog.variants import (
-    DecodeVariant,
-    LatentVariant,
-    PrefillVariant,
-)
+from vllm_plugin.catalog.variants import KINDS, DecodeVariant, LatentVariant, PrefillVariant
 from vllm_plugin.core.spec import AttentionSpec
 
-BY_LINE = {
-    str(variant): variant
-    for variant in all_variants(PrefillVariant)
-    + all_variants(DecodeVariant)
-    + all_variants(LatentVariant)
-}
+BY_LINE = {str(variant): variant for kind in KINDS.values() for variant in all_variants(kind)}
 
 
 def layer(head_size=128, group=4, **changes):

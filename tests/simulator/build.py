@@ -13,7 +13,7 @@ import pybind11
 from vllm_plugin.builder.jobs import job_count
 from vllm_plugin.builder.units import parse_dtypes, translation_units
 from vllm_plugin.catalog.config_file import load
-from vllm_plugin.catalog.variants import DecodeVariant, LatentVariant, PrefillVariant
+from vllm_plugin.catalog.variants import KINDS
 
 ROOT = Path(__file__).parents[2]
 WORKDIR = ROOT / "build" / "simulator"
@@ -56,11 +56,8 @@ def _stage():
         _write_if_changed(path.name, path.read_text())
 
     configs = Path(os.environ.get("QUIRE_TEST_CONFIGS", ROOT / "tests" / "configs"))
-    variants = [
-        *load(PrefillVariant, configs / "prefill.conf").variants,
-        *load(DecodeVariant, configs / "decode.conf").variants,
-    ]
-    variants += load(LatentVariant, configs / "latent.conf").variants
+    files = ((kind, configs / f"{name}.conf") for name, kind in KINDS.items())
+    variants = [variant for kind, path in files for variant in load(kind, path).variants]
     units = translation_units(variants, parse_dtypes((configs / "dtypes.txt").read_text()), True)
     for unit in units:
         _write_if_changed(f"{unit.name}.cu", unit.text)

@@ -178,9 +178,8 @@ def test_minimal_build_of_a_model(config, options, prefill, decode, dtypes, conf
     assert (report.prefill, report.decode) == (lines(prefill), lines(decode))
     variables = report.environment
     assert variables["QUIRE_DTYPES"] == dtypes
-    assert (
-        report.latent == load(LatentVariant, Path(variables["QUIRE_LATENT_CONFIG"])).variants == []
-    )
+    latent = load(LatentVariant, Path(variables["QUIRE_LATENT_CONFIG"]))
+    assert report.latent == latent.variants == []
 
     # A build of the written files covers the model, and one without their first line does not.
     variants = load(PrefillVariant, Path(variables["VLLM_CHUNK_PREFILL_CONFIG"])).variants
