@@ -1,6 +1,7 @@
 """The tables and sentences that the docs make from the results files, as Markdown."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -341,15 +342,39 @@ def kernel_headline(files: Files) -> str:
     return _wrapped(" ".join(sentences)) or _UNMEASURED
 
 
+# Short forms of the registry's details. The first pattern that is found counts.
+_CAUSES = {
+    r"add the line (\S+) to VLLM_CHUNK_PREFILL": r"Prefill: `\1`",
+    "choose their own backend|requires FlashInfer": "The layers choose their own backend",
+    "as the model has none": "No attention layer",
+    "failed to be inspected": "vLLM's code for it cannot be imported without a GPU",
+    "speculative_config is not None": "A drafter, which needs its target",
+    "Config' object has no attribute|with a loop_config": "vLLM reads a config of another layout",
+}
+_CAVEATS = {
+    "language_model_only": ("†", "Language model only"),
+    "filled": ("‡", "Fields filled in"),
+}
+_MOST_NAMES = 15
+
+
+def _cause(row: Mapping[str, str]) -> str:
+    detail = " ".join(row["detail"].split())
+    for pattern, short in _CAUSES.items():
+        if found := list(re.finditer(pattern, detail)):
+            return "; ".join(dict.fromkeys(match.expand(short) for match in found))
+    return detail or next((text for key, (_, text) in _CAVEATS.items() if key in row), "")
+
+
 def architectures(files: Files) -> str:
     results = files[REGISTRY]
     names: dict[tuple[str, str], list[str]] = {}
     for row in results["rows"]:
-        cause = "" if row["outcome"] == "unbuilt" else " ".join(row["detail"].split())
-        names.setdefault((row["outcome"], cause), []).append(row["architecture"])
+        marks = "".join(mark for key, (mark, _) in _CAVEATS.items() if key in row)
+        names.setdefault((row["outcome"], _cause(row)), []).append(row["architecture"] + marks)
     lines = [
-        [*key, ", ".join(names[key]) if key[1] else f"See `{REGISTRY}`", str(len(names[key]))]
-        for key in sorted(names)
+        [*key, ", ".join(each) if len(each) <= _MOST_NAMES else f"See `{REGISTRY}`", str(len(each))]
+        for key, each in sorted(names.items())
     ]
     return (
         f"{_table(['Outcome', 'Cause', 'Architectures', 'Count'], lines, 3)}\n\n"
