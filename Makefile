@@ -5,7 +5,7 @@ HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_avail
 BUILD := $(BIN)/python setup.py --quiet build_ext --inplace
 TEST_CONFIGS := build/test-prefill.conf build/test-decode.conf build/test-latent.conf
 CXX_SOURCES = $(shell find csrc tests/simulator -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
-WHEEL_ARCHS ?= 8.0 9.0 12.0
+WHEEL_ARCHS ?= 8.0 9.0 10.0 12.0
 WHEEL := $(CURDIR)/build/wheel
 
 # vLLM and FlashInfer look for ninja on PATH.

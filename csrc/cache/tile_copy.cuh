@@ -100,7 +100,8 @@ struct TileCopy {
   }
 
   // Completes the warp's strips of the tile. Every lane has waited for its copies.
-  QUIRE_DEVICE void land(Target& tile, int warp) {
+  template <class Wide>
+  QUIRE_DEVICE void land(Wide& tile, int warp) {
     if constexpr (kQuantised<Format>) {
       __syncwarp();
       Pages::each_strip(warp, [&](int, int strip) {
@@ -114,7 +115,7 @@ struct TileCopy {
   // The swizzle repeats after eight rows and chunks. Spelled out, most addresses are constants.
   template <class From>
   static QUIRE_DEVICE void copy_rows(const From& source, Target& tile, int strip) {
-    copy_strip<Format, kColumns>(source, lane_id(), [&](unsigned row, unsigned chunk) {
+    copy_strip<Format, kColumns>(source, fresh_lane_id(), [&](unsigned row, unsigned chunk) {
       return tile.chunk(row % 8, chunk % 8) +
              8 * (chunk / 8 * kKeys + row / 8 * 8 + strip * kStripKeys);
     });

@@ -22,7 +22,7 @@ QUIRE_DEVICE bool carry(const AttentionParams& params, const Piece& piece, Corne
   float* held =
       params.sums +
       carried_sums(params.layer, blockIdx.x >> Kernel::kPaired, corner.row, corner.column) +
-      lane_id();
+      fresh_lane_id();
   float *maxima = held + 32 * kSums, *held_sums = maxima + 32 * kRows;
   QUIRE_UNROLL
   for (int i = 0; i < kSums; ++i) sums[i] *= scale;

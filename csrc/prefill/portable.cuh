@@ -23,7 +23,10 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   // Two row tiles to a warp halve the reads of K and V, where registers allow.
   static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1;
   static constexpr int kWarps = 4, kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
-  static constexpr int kKeys = kDepth == 64 ? 128 : kDepth <= 256 ? 64 : 16;
+  // As many as registers and shared memory hold. Dequantising needs some of both.
+  static constexpr int kKeys = kDepth > 256         ? 16
+                               : kQuantised<Format> ? (kDepth <= 96 ? 64 : 32)
+                                                    : (kDepth == 64 ? 112 : 64);
   static constexpr int kTileCycles =
       cost::portable_tile(kRows, kKeys, kDepth + kColumns, kQuantised<Format>);
 
@@ -60,6 +63,15 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   }
 
  private:
+  // Only a mask and the end of a piece ask for these, so no register keeps them.
+  struct OwnRows {
+    static QUIRE_DEVICE int first() { return opaque(threadIdx.x) / 32 * 16 * kWarpTiles; }
+
+    static QUIRE_DEVICE QueryRow at(const Layer& layer, const Piece& piece, int r) {
+      return TileRows<kPrefill, Fragment>(first()).at(layer, piece, r);
+    }
+  };
+
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
     const int warp = warp_id(), first_row = warp * 16 * kWarpTiles;
@@ -68,7 +80,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
         shared.q, params, piece, first_row,
         [&](int row) { return QueryRow(params.layer.prefill(), piece, row); });
     shared.k_copy.fetch(params, piece, pages, warp, &shared.k);
-    Softmax<Prefill, Fragment> softmax(params, piece, first_row);
+    Softmax<Prefill, Fragment, OwnRows> softmax(params, piece, {});
     float sums[kSums] = {};
 
     // Most tiles need none of the guards that a copy has, nor their branches.
@@ -95,7 +107,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
         }
       }
       float scores[kScores] = {};
-      Mma::template score<Key>(scores, shared.q, first_row, shared.k);
+      Mma::template score<Key>(scores, shared.q, first_row, shared.k, lane_in(tile));
       whole = usual & pages.whole(piece, warp);
 
       land(shared.v_copy, shared.v, warp);
@@ -103,10 +115,14 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       softmax.admit(scores, Source::template tile<kKeys>(piece, tile * kKeys));
       softmax.rescale(sums);
       softmax.weigh(scores);
-      Mma::template accumulate<T>(sums, scores, shared.v);
+      Mma::template accumulate<T>(sums, scores, shared.v, lane_in(opaque(tile + 1)));
     }
-    write_rows<Prefill, Fragment>(params, piece, {first_row, 0}, softmax.finish(), sums);
+    write_rows<Prefill, Fragment>(params, piece, {OwnRows::first(), 0}, softmax.finish(), sums);
   }
+
+  // The lane's number, since no tile is negative. But ptxas cannot lift what follows from this out
+  // of the loop, into registers that are not there to spare.
+  static QUIRE_DEVICE unsigned lane_in(int tile) { return (threadIdx.x + (tile >> 31)) % 32; }
 
   // After this the tile is whole, and no warp still reads the other one.
   template <class Copy>

@@ -180,11 +180,12 @@ using Queue =
 template <class Queue, class Use>
 QUIRE_DEVICE void each_piece(Queue&& queue, const AttentionParams& params, Piece& piece, Use use) {
   if (!queue.enter(params, [] {})) return;
-  for (const Piece* last = nullptr;; last = &piece) {
+  if (threadIdx.x == 0) piece.tiles = {};  // So that no register need say which piece is first.
+  for (;;) {
     __syncthreads();
-    if (threadIdx.x == 0) queue.next(piece, params, last);
+    if (threadIdx.x == 0) queue.next(piece, params, piece.exists() ? &piece : nullptr);
     __syncthreads();
-    if (!last) queue.begin();
+    queue.begin();
     if (!piece.exists()) return queue.end();
     use();
   }

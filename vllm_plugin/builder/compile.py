@@ -70,7 +70,8 @@ def _ninja_file(recipe: Recipe, csrc: Path) -> str:
     sources = dict.fromkeys(found("*.cpp"), portable + python)
     sources |= dict.fromkeys(found("*.cu"), portable)
     for unit in sorted(recipe.units, key=lambda unit: unit.effort, reverse=True):
-        sources[f"units/{unit.name}.cu"] = [HOPPER_GENCODE] if unit.tier == "hopper" else portable
+        target = [HOPPER_GENCODE] if unit.tier == "hopper" else portable
+        sources[f"units/{unit.name}.cu"] = [*target, *unit.flags]
     sources["units/skipped.cpp"] = portable
 
     lines = [
