@@ -55,10 +55,11 @@ class Scores {
   using Format = typename Kernel::Format;
   static constexpr int kRows = Fragment::kRows;
   static constexpr bool kAll = kAllFeatures<Kernel>;
+  static constexpr bool kGains = kAnchored<Format> || (Variant::kLatent && kQuantised<Format>);
 
  public:
-  // Rotated queries are normalised, each by a power of two. These undo that.
-  float gains[kAnchored<Format> ? kRows : 1];
+  // Queries that become fp16 are normalised, each by a power of two. These undo that.
+  float gains[kGains ? kRows : 1];
 
   // This has no branch: a prefill consumer runs it between two pieces, while the tensor cores wait.
   QUIRE_DEVICE Scores(const AttentionParams& params, const Piece& piece, WarpQueries rows)
@@ -118,7 +119,7 @@ class Scores {
   static constexpr int kAllShaped = -8 * kMaxLength;  // An end of `plain_` that no mask gives.
   static constexpr float kLeastScale = 0x1p-60f;      // Times any gain, it is still positive.
 
-  QUIRE_DEVICE float gain(int r) const { return kAnchored<Format> ? gains[r] : 1; }
+  QUIRE_DEVICE float gain(int r) const { return kGains ? gains[r] : 1; }
   QUIRE_DEVICE float row_scale(int r) const { return scale_ * gain(r); }
 
   QUIRE_DEVICE Visibility visibility() const {

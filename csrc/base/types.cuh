@@ -40,7 +40,7 @@ struct DecodeVariant {
   static constexpr int kQGroup = QGroup, kHeadSize = HeadSize, kPageSize = PageSize;
   static constexpr bool kPaged = true, kCausal = Causal, kLocal = Local;
   static constexpr bool kSink = Sink, kLse = true, kMayGroup = false;
-  static constexpr bool kSparse = false;
+  static constexpr bool kLatent = false, kSparse = false;
 
   static std::vector<int> fields() { return {QGroup, HeadSize, PageSize, Causal, Local, Sink}; }
 };

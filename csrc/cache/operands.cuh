@@ -33,25 +33,38 @@ class StripOperands {
     }
   }
 
-  // Calls `use(step, a)` with the 16-bit operand for each 16 columns of K, or transposed, of V.
+  // Keys 0-7 and keys 8-15 of an even chunk, then of the next.
+  template <bool kTransposed, class Source>
+  static QUIRE_DEVICE void load(uint32_t (&words)[4], Source& strip, int chunk) {
+    ptx::load_matrices<kTransposed>(words, strip.chunk(lane_id() % 16, chunk + lane_id() / 16));
+  }
+
+  // Calls `use(step, a)` with the 16-bit operand for each 16 of those columns of K, or transposed,
+  // of V.
+  template <bool kTransposed, class Source, class Use>
+  static QUIRE_DEVICE void each_of(const uint32_t (&words)[4], Source& strip, int chunk, Use use) {
+    uint32_t pairs[2][2 * kPairs];
+    QUIRE_UNROLL
+    for (int m = 0; m < 4; ++m) {
+      convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strip, m % 2 * 8,
+                           chunk + m / 2);
+    }
+    QUIRE_UNROLL
+    for (int j = 0; j < kPairs; ++j) {
+      const uint32_t *low = pairs[0] + 2 * j, *high = pairs[1] + 2 * j;
+      use(chunk / 2 * kPairs + j,
+          {low[0], kTransposed ? low[1] : high[0], kTransposed ? high[0] : low[1], high[1]});
+    }
+  }
+
+  // The same for the whole strip.
   template <bool kTransposed, class Source, class Use>
   static QUIRE_DEVICE void each(Source&& strip, Use use) {
     QUIRE_UNROLL
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
-      uint32_t words[4];  // Keys 0-7 and keys 8-15 of one chunk, then of the next.
-      ptx::load_matrices<kTransposed>(words, strip.chunk(lane_id() % 16, chunk + lane_id() / 16));
-      uint32_t pairs[2][2 * kPairs];
-      QUIRE_UNROLL
-      for (int m = 0; m < 4; ++m) {
-        convert<kTransposed>(pairs[m % 2] + m / 2 * kPairs, words[m], strip, m % 2 * 8,
-                             chunk + m / 2);
-      }
-      QUIRE_UNROLL
-      for (int j = 0; j < kPairs; ++j) {
-        const uint32_t *low = pairs[0] + 2 * j, *high = pairs[1] + 2 * j;
-        use(chunk / 2 * kPairs + j,
-            {low[0], kTransposed ? low[1] : high[0], kTransposed ? high[0] : low[1], high[1]});
-      }
+      uint32_t words[4];
+      load<kTransposed>(words, strip, chunk);
+      each_of<kTransposed>(words, strip, chunk, use);
     }
   }
 

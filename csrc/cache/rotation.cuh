@@ -7,6 +7,11 @@
 
 namespace quire {
 
+QUIRE_DEVICE void butterfly(float& low, float& high) {
+  const float sum = low + high;
+  high = low - high, low = sum;
+}
+
 // 64 channels of one row, held by four neighbouring lanes. Whole warps work on them together.
 struct Channels {
   // Channel 16 * quarter + 4 * (lane % 4) + i is at[4 * quarter + i].
@@ -57,9 +62,7 @@ struct Channels {
   QUIRE_DEVICE void mix_entries(int bit) {
     QUIRE_UNROLL
     for (int i = 0; i < 16; ++i) {
-      if (i & bit) continue;
-      const float low = at[i], high = at[i | bit];
-      at[i] = low + high, at[i | bit] = low - high;
+      if (!(i & bit)) butterfly(at[i], at[i | bit]);
     }
   }
 
@@ -92,7 +95,7 @@ struct QueryGain {
 };
 
 // Rotates 16 rows of a tile of bfloat16 queries in place, to fp16, and leaves the gains of the
-// lane's two. Prefill's products wait for this, so tensor cores do it.
+// lane's two. Prefill's products wait for this, so tensor cores mix each 16 channels.
 template <class Target>
 QUIRE_DEVICE void rotate_rows(Target& tile, int first_row, float* gains) {
   const int lane = fresh_lane_id();
@@ -119,20 +122,25 @@ QUIRE_DEVICE void rotate_rows(Target& tile, int first_row, float* gains) {
     QUIRE_UNROLL
     for (int quarter = 0; quarter < 4; ++quarter) load(squares[quarter], 4 * slab + quarter);
     __syncwarp();
-#pragma unroll 4
-    for (int chunk = 0; chunk < 8; ++chunk) {
-      const auto eighth = [&](int from) {
-        return __popc(from & chunk) % 2 ? plus ^ 0x80008000 : plus;
-      };
-      float mixed[4] = {};
+    QUIRE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float mixed[4][4] = {};
       QUIRE_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter)
-        ptx::mma<Bf16>(mixed, squares[quarter], eighth(2 * quarter), eighth(2 * quarter + 1));
+        ptx::mma<Bf16>(mixed[quarter], squares[quarter], plus, half ? plus ^ 0x80008000 : plus);
       QUIRE_UNROLL
-      for (int r = 0; r < 2; ++r) {
-        reinterpret_cast<uint32_t*>(
-            tile.chunk(first_row + 8 * r + lane / 4, 8 * slab + chunk))[lane % 4] =
-            ptx::pack<Fp16>(mixed[2 * r] * gain[r].inverse, mixed[2 * r + 1] * gain[r].inverse);
+      for (int i = 0; i < 4; ++i) {
+        butterfly(mixed[0][i], mixed[1][i]), butterfly(mixed[2][i], mixed[3][i]);
+        butterfly(mixed[0][i], mixed[2][i]), butterfly(mixed[1][i], mixed[3][i]);
+      }
+      QUIRE_UNROLL
+      for (int n = 0; n < 8; ++n) {
+        const int quarter = n / 2, r = n % 2;
+        const float* pair = mixed[quarter] + 2 * r;
+        uint4* chunk = tile.chunk(lane / 4, 2 * quarter + half) +
+                       8 * (slab * Target::kRows + first_row + 8 * r);
+        reinterpret_cast<uint32_t*>(chunk)[lane % 4] =
+            ptx::pack<Fp16>(pair[0] * gain[r].inverse, pair[1] * gain[r].inverse);
       }
     }
   }

@@ -12,6 +12,8 @@ struct Fp8 : PlainFormat {
 
   template <class T>
   static QUIRE_DEVICE uint32_t spread(uint32_t word, int j) {
+    if constexpr (std::is_same_v<T, Fp16> && Code::kBias != Fp16::kBias && ptx::kHasFp8)
+      return in_order<T>(ptx::permute(word, 0, 0x3120), j);
     return dequantise<T>(word, j, j + 2);
   }
 
@@ -20,7 +22,7 @@ struct Fp8 : PlainFormat {
     if constexpr (std::is_same_v<T, Fp16> && Code::kBias == Fp16::kBias) {
       return ptx::permute(word, 0, j ? 0x3424 : 0x1404);
     } else if constexpr (std::is_same_v<T, Fp16> && ptx::kHasFp8) {
-      return ptx::e4m3_to_fp16(word >> 16 * j);
+      return ptx::e4m3_to_fp16(word, j);
     } else {
       return dequantise<T>(word, 2 * j, 2 * j + 1);
     }

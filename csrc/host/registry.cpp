@@ -18,20 +18,27 @@ int heads_per_tile(const Kernel& kernel, int group, bool long_queries, bool skim
   return heads;
 }
 
+int prepare(const Context& context, const Kernel::Preparation& first) {
+  return context.prepare(reinterpret_cast<const void*>(first.function), first.threads,
+                         first.shared_bytes);
+}
+
+void launch(const Context& context, const Kernel::Preparation& first, int blocks,
+            const AttentionParams& params) {
+  context.launch(first.function, {blocks, first.threads, first.shared_bytes}, params);
+}
+
 // A prompt's tokens share a choice only between the places where a prefix may be reused.
 Skimming skimming(const Context& context, const Layer& layer, const Kernel& kernel, int sm_count,
                   float threshold) {
-  const Kernel::Estimate& estimate = kernel.estimate;
   const int room = std::bit_floor(unsigned(layer.phases[kernel.phase].tokens));
   const int tokens = even_factor(layer.reuse_keys, least(room, skimmed_strip_keys(kPrefill)));
   if (kernel.phase == kPrefill && tokens < kSampleStride) return {};
-  const int resident = context.prepare(reinterpret_cast<const void*>(estimate.function),
-                                       estimate.threads, estimate.shared_bytes);
   return {.threshold = threshold,
           .tokens = Divisor(kernel.phase == kPrefill ? tokens : 0),
           .tiles = cost::chosen_tiles(kernel.phase, threshold, kernel.keys),
-          .rows = estimate.rows,
-          .blocks = resident * sm_count};
+          .rows = kernel.estimate.rows,
+          .blocks = prepare(context, kernel.estimate) * sm_count};
 }
 
 }  // namespace
@@ -63,23 +70,26 @@ void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int s
             .paired = kernel.paired,
             .dequantised_bytes = kernel.dequantised_bytes};
   tiling.blocks = blocks_on(tiling, sm_count);
+  if (kernel.dequantise.function) prepare(context, kernel.dequantise);
   if (skims) tiling.skim = skimming(context, layer, kernel, sm_count, threshold);
 }
 
 void attend(const Context& context, const AttentionParams& params, const PhaseKernels& kernels) {
+  const auto kernel = [&](int phase) -> auto& { return compiled_kernels().at(kernels[phase]); };
   bool estimated[kPhases] = {};
   for (const Phase phase : {kPrefill, kDecode}) {
     if (!cost::could_skim(params.layer, phase, params.table.width)) continue;
-    const Kernel::Estimate& estimate = compiled_kernels().at(kernels[phase]).estimate;
-    const int blocks = params.layer.phases[phase].skim.blocks;
-    context.launch(estimate.function, {blocks, estimate.threads, estimate.shared_bytes}, params);
+    launch(context, kernel(phase).estimate, params.layer.phases[phase].skim.blocks, params);
     estimated[phase] = true;
   }
   if (estimated[kPrefill] || estimated[kDecode])
     launch_choice(context, params, estimated[kPrefill]);
+  if (params.layer.dequantises && params.launches(kPrefill)) {
+    const Kernel::Preparation& first = kernel(kPrefill).dequantise;
+    launch(context, first, first.blocks_per_sm * params.layer.prefill().blocks, params);
+  }
   for (int phase = 0; phase < kPhases; ++phase) {
-    if (params.launches(Phase(phase)))
-      compiled_kernels().at(kernels[phase]).launch(context, params);
+    if (params.launches(Phase(phase))) kernel(phase).launch(context, params);
   }
   launch_merge(context, params);
 }

@@ -36,11 +36,11 @@ struct Kernel {
   const void* function;
   void (*launch)(const Context&, const AttentionParams&);
 
-  // The kernel that estimates for it. Without a function, it never skims.
-  struct Estimate {
-    int rows, threads, shared_bytes;
+  // The kernels that work ahead for it. Without a function, it never needs that one.
+  struct Preparation {
+    int rows, threads, shared_bytes, blocks_per_sm;
     void (*function)(AttentionParams);
-  } estimate;
+  } estimate, dequantise;
 };
 
 std::vector<Kernel>& compiled_kernels();

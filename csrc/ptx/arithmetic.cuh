@@ -72,10 +72,12 @@ constexpr bool kHasFp8 = true;
 constexpr bool kHasFp8 = false;
 #endif
 
-// Two E4M3 values as fp16.
-QUIRE_DEVICE uint32_t e4m3_to_fp16(uint16_t codes) {
+// The two E4M3 values in one half of a word, as fp16. Taken apart like this, it needs no shift.
+QUIRE_DEVICE uint32_t e4m3_to_fp16(uint32_t word, int half) {
+  uint16_t low, high;
   uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(half ? high : low));
   return pair;
 }
 

@@ -6,7 +6,8 @@
 #include "split_d/across/value_consumer.cuh"
 #include "split_d/down/score_consumer.cuh"
 #include "split_d/down/value_consumer.cuh"
-#include "split_d/producer.cuh"
+#include "split_d/list_producer.cuh"
+#include "split_d/span_producer.cuh"
 
 namespace quire::hopper {
 
@@ -21,11 +22,12 @@ __global__ void __maxnreg__(Config::kRegisters)
     split_d(const __grid_constant__ MappedParams mapped) {
   const AttentionParams& params = mapped.attention;
   auto& shared = ptx::shared_memory<typename Config::Shared>();
+  using Producer = std::conditional_t<Config::kBoxed, SpanProducer<Config>, ListProducer<Config>>;
   const auto set_up = [&] {
     if (threadIdx.x != 32) return;
     if (Config::kBoxed) ptx::prefetch_map(mapped.k), ptx::prefetch_map(mapped.v);
-    for (auto& ring : shared.parts)
-      ring.init(SplitDProducer<Config>::kArrivals, 4 << Config::kPaired);
+    for (auto& ring : shared.parts) ring.init(Producer::kArrivals, 4 << Config::kPaired);
+    for (auto& barrier : shared.landed) barrier.init(1);
     shared.piece_ring.init(1, Config::kThreads / 32);
     shared.buffer_barriers.init();
     ptx::fence_async_proxy();
@@ -42,7 +44,11 @@ __global__ void __maxnreg__(Config::kRegisters)
   const int group = warp_id() / 4;
   if (group == 0) {
     take_registers<Config, Config::kProducerRegisters>();
-    SplitDProducer<Config>(mapped, shared).run();
+    Producer producer(mapped, shared);
+    each_piece<false>(shared, shared.queue, params, warp_id() == 0, [&](const Piece& piece, auto) {
+      shared.queue.await_inputs();
+      producer.load(piece);
+    });
   } else if (group == 1) {
     take_registers<Config, Config::kScoreRegisters>();
     attend_all(
@@ -70,7 +76,7 @@ struct SplitD : SplitDConfig<Variant, T, Format> {
   static Boxes boxes(const AttentionParams& params) {
     if (!Base::kBoxed) return {};
     return {0, 0, params.layer.head_size / Format::kPairs,
-            params.layer.head_size_v / Format::kPairs, kStripKeys};
+            params.layer.head_size_v / Format::kPairs, box_keys(params.layer, Base::kKeys)};
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "latent/policy.cuh"
+#include "prefill/hopper/boxes.cuh"
 #include "prefill/hopper/ring.cuh"
 #include "ptx/pair.cuh"
 #include "schedule/cost.cuh"
@@ -42,6 +43,13 @@ struct SplitDConfig {
                        kSideParts = kColumns / kPartColumns;
   static constexpr int kStages = kQuantised<Format> ? 3 : kLatent ? 2 : 1;
 
+  // Dequantising keeps the score consumer too busy to wait for each part.
+  static constexpr bool kArrivesWhole = kBoxed && kQuantised<Format>;
+
+  // The type of the products. FP8 dequantises to fp16 in under two instructions a pair, and to
+  // bf16 in four. But a scale would take the weights out of its range.
+  using Operand = std::conditional_t<kQuantised<Format> && !kScaled, Fp16, T>;
+
   // Rows lie as they are stored, in slabs of 128 bytes.
   static constexpr int kPartSlabs = stored_bytes<Format>(kPartColumns) / 128;
   using Rows = Tile<kKeys, 64 * (kSideParts * kPartSlabs + (kWidth - kColumns) / 64)>;
@@ -74,11 +82,13 @@ struct SplitDConfig {
     std::conditional_t<kAcross, AcrossBuffer<kRows, kWeightSets>, DownBuffer> buffer;
     float scales[kScaled ? kStages : 1][kWeightSets][kKeys];
     alignas(8) uint16_t absent[kStages][kKeys / kStripKeys];  // A bit for each gap in a list.
+    float gains[Variant::kRows];                              // Of queries that were converted.
     Piece pieces[kPieces];
     Queue<Variant, kPaired> queue;
 
     PartRing parts[kParts];
     PieceRing piece_ring;
+    ptx::Barrier landed[4];  // For each producer warp's parts, if they are to be cleaned.
     BufferBarrier::Barriers buffer_barriers;
   };
   static constexpr int kSharedBytes = sizeof(Shared);
@@ -95,6 +105,10 @@ struct SplitDConfig {
 
   static QUIRE_DEVICE bool has_rows(const AttentionParams& params, const Piece& piece, int warp) {
     return first_row(warp) < piece.rows.tokens * params.layer.phases[Variant::kPhase].heads;
+  }
+
+  static QUIRE_DEVICE ptx::Barrier& full(Shared& shared, int part, typename PartRing::Cursor at) {
+    return shared.parts[kArrivesWhole ? 0 : part].full[at.stage];
   }
 
   // Waits for a part. The producer does not wait for what it gathers from a list, so the fence

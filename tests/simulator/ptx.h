@@ -74,7 +74,8 @@ inline uint32_t multiply_add_fp16(uint32_t a, uint32_t b, uint32_t c) {
 
 constexpr bool kHasFp8 = true, kHasTma = true;
 
-inline uint32_t e4m3_to_fp16(uint16_t codes) {
+inline uint32_t e4m3_to_fp16(uint32_t word, int half) {
+  const uint16_t codes = word >> 16 * half;
   const auto value = [](int code) {
     const int exponent = code >> 3 & 15, mantissa = code & 7;
     if ((code & 0x7F) == 0x7F) return NAN;

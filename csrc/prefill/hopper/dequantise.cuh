@@ -28,8 +28,8 @@ struct Dequantise {
   struct Shared {
     typename Config::KeyCopy k;
     typename Config::ValueCopy v;
+    Tile<Config::kKeys, Config::kColumns> tile;
   };
-  static_assert(sizeof(Shared) <= 48 * 1024, "more would have to be reserved");
 
   // Each warp has strips of its own, so none waits for another.
   static QUIRE_DEVICE void run(const AttentionParams& params, Shared& shared) {
@@ -56,10 +56,23 @@ struct Dequantise {
       ptx::commit_copies();
       ptx::await_copies<0>();
       auto& target = dequantised_tile<Config>(params, job, kv_head, tile);
-      shared.k.land(target.k, warp);
-      shared.v.land(target.v, warp);
+      shared.k.land(shared.tile, warp), store(target.k, shared.tile, warp);
+      shared.v.land(shared.tile, warp), store(target.v, shared.tile, warp);
     }
     start.end();
+  }
+
+ private:
+  // Dequantising leaves a lane with 16 bytes of one row. From shared memory, whole lines leave.
+  template <class Target>
+  static QUIRE_DEVICE void store(Target& to, const Target& from, int warp) {
+    Config::KeyCopy::Pages::each_strip(warp, [&](int, int strip) {
+      QUIRE_UNROLL
+      for (int i = 0; i < 4 * Target::kSlabs; ++i) {
+        const int row = strip * kStripKeys + i % 4 * 4 + lane_id() / 8;
+        to.slabs[i / 4][row][lane_id() % 8] = from.slabs[i / 4][row][lane_id() % 8];
+      }
+    });
   }
 };
 

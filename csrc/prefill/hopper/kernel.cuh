@@ -58,7 +58,7 @@ struct Prefill : Config<Variant, T, Format, kWidest> {
     const Layer& layer = params.layer;
     Boxes boxes = {layer.prefill().heads, layer.prefill().tokens, layer.head_size,
                    layer.head_size_v, 0};
-    if constexpr (!Base::kStaged) boxes.keys = Base::Policy::box_keys(layer);
+    if constexpr (!Base::kStaged) boxes.keys = Base::box_keys(layer);
     return boxes;
   }
 };

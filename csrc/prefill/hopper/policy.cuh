@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cache/tile_copy.cuh"
+#include "prefill/hopper/boxes.cuh"
 #include "prefill/hopper/ring.cuh"
 #include "schedule/cost.cuh"
 #include "schedule/queue.cuh"
@@ -26,10 +27,6 @@ struct StandardPolicy {
   static constexpr int kKeys = kColumns <= 128 ? 128 : 64;
   static constexpr int kStages = kDepth <= 64 ? 3 : 2;
   static constexpr Roles kRoles = tma_roles(kDepth);
-
-  static QUIRE_ANYWHERE int box_keys(const Layer& layer) {
-    return layer.block_size ? even_factor(layer.block_size, kKeys) : kKeys;
-  }
 };
 
 // Every box is one 16-token page, so a tile may be any multiple of 16: the widest that fits. A
@@ -39,8 +36,6 @@ struct B16Policy {
   static constexpr int kKeys = kDepth <= 128 ? 128 : kDepth <= 192 ? 112 : 80;
   static constexpr int kStages = kDepth <= 128 ? 3 : 2;
   static constexpr Roles kRoles = tma_roles(kDepth);
-
-  static QUIRE_ANYWHERE int box_keys(const Layer&) { return 16; }
 };
 
 // A quantised cache is not read by TMA, and its staging needs the room of a stage or of some keys.
@@ -96,7 +91,7 @@ struct Config {
 
   // Queries that are not held in registers keep their tile busy until the end of a piece.
   static constexpr bool kHoldsQueries = kRoles.hold_queries;
-  static constexpr int kQueryStages = kDepth == 64 && !kHoldsQueries ? 2 : 1;
+  static constexpr int kQueryStages = kDepth <= 128 && !kHoldsQueries ? 2 : 1;
   static constexpr int kPieces = 4;  // Consumers hold two, and producers run ahead.
 
   using QueryTile = Tile<kRows, kDepth>;
@@ -108,8 +103,7 @@ struct Config {
   // part.
   static constexpr bool kDequantises = kStaged && kDepth <= kMaxColumns;
   struct DequantisedTile {
-    Tile<kKeys, kDepth> k;
-    Tile<kKeys, kColumns> v;
+    Tile<kKeys, kColumns> k, v;
   };
   static constexpr int kDequantisedBytes = kDequantises ? sizeof(DequantisedTile) : 0;
 
@@ -129,6 +123,10 @@ struct Config {
   };
   static constexpr int kSharedBytes = sizeof(Shared);
   static_assert(kSharedBytes <= 227 * 1024);
+
+  static QUIRE_ANYWHERE int box_keys(const Layer& layer) {
+    return Variant::kB16 ? 16 : hopper::box_keys(layer, kKeys);
+  }
 };
 
 }  // namespace quire::hopper

@@ -29,12 +29,9 @@ class Producer {
     // Values are summed a step after their keys are scored, so the first step gets none.
     if (Config::kStaged || warp_ == 1) shared_.v_ring.publish(v_at_);
     if constexpr (Config::kStaged) {
-      load_pieces(warp_ == 0, [&](const Piece& piece) { convert_tiles(piece); });
+      load_pieces(warp_ == 0, [&](const Piece& piece) { stage_tiles(piece); });
     } else if (warp_ == 3) {
-      int parity = 0;
-      load_pieces(true, [&](const Piece& piece) {
-        if (piece.tiles.size() > kClaimLead) shared_.claim_due.await_idly(parity), parity ^= 1;
-      });
+      load_pieces(true, [&](const Piece& piece) { await_claim(piece); });
     } else if (warp_ == 2) {
       load_pieces(false, [&](const Piece& piece) { queries_.load(piece); });
     } else {
@@ -49,6 +46,16 @@ class Producer {
   // A claim takes about as long as this many tiles. One made earlier could take a piece from a
   // block that is free sooner. After a piece no longer than this, the next is claimed at once.
   static constexpr int kClaimLead = 2;
+  static constexpr int kWarps = 4 * Config::kProducers, kProducersBarrier = 15;
+
+  QUIRE_DEVICE void announce_claim(const Piece& piece, int tile) const {
+    if (tile > piece.tiles.begin && tile == piece.tiles.end - kClaimLead && lane_id() == 0)
+      shared_.claim_due.arrive();
+  }
+
+  QUIRE_DEVICE void await_claim(const Piece& piece) {
+    if (piece.tiles.size() > kClaimLead) shared_.claim_due.await_idly(parity_), parity_ ^= 1;
+  }
 
   template <class Load>
   QUIRE_DEVICE void load_pieces(bool claims, Load load) {
@@ -68,7 +75,7 @@ class Producer {
   // Asks L2 for the first tile, while the kernel before may still be writing it or the table.
   // Asking for later ones ahead of their loads only slows a full bus.
   QUIRE_DEVICE void prefetch_tile(const Piece& piece, const CUtensorMap& map) {
-    const int box = Config::Policy::box_keys(params_.layer), row = fresh_lane_id() * box;
+    const int box = Config::box_keys(params_.layer), row = fresh_lane_id() * box;
     const PageLookup<kPaged> page(params_, piece, piece.tiles.begin * kKeys + row,
                                   row < kKeys ? box : 0);
     if (!page.in_cache(piece)) return;
@@ -82,16 +89,14 @@ class Producer {
   template <Operand kOperand, class Target>
   QUIRE_DEVICE void load_tiles(const Piece& piece, const CUtensorMap& map, Target* tiles,
                                KvRing& ring) {
-    const int box = Config::Policy::box_keys(params_.layer), row = lane_id() * box;
+    const int box = Config::box_keys(params_.layer), row = lane_id() * box;
     Cursor& at = kOperand == Operand::kKeys ? k_at_ : v_at_;
     const int first_column = kOperand == Operand::kValues ? piece.first_column : 0;
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
-      const bool due = tile > piece.tiles.begin && tile == piece.tiles.end - kClaimLead;
-      if (kOperand == Operand::kKeys && due && lane_id() == 0) shared_.claim_due.arrive();
+      if (kOperand == Operand::kKeys) announce_claim(piece, tile);
       const int key = tile * kKeys + row;
       const PageLookup<kPaged> page(params_, piece, key, row < kKeys ? box : 0);
       const int length = live_length(piece);
-      // Stale keys are masked, but a stale value would survive a weight of zero.
       const bool partly_live =
           page.token >= 0 && (key < piece.keys.live.begin || key + box > piece.keys.live.end);
       const bool dirty = kOperand == Operand::kValues && __any_sync(~0u, partly_live);
@@ -112,7 +117,8 @@ class Producer {
       }
       __syncwarp();
       if (dirty) {
-        clean(target, {piece.keys.live.begin - tile * kKeys, piece.keys.live.end - tile * kKeys});
+        shared_.v_landed.await(parity_), parity_ ^= 1;
+        clear_dead_rows(target, {0, Target::kSlabs}, piece.keys.live, tile * kKeys);
         ring.publish(at);
       } else {
         at.advance();
@@ -120,50 +126,41 @@ class Producer {
     }
   }
 
-  template <class Target>
-  QUIRE_DEVICE void clean(Target& tile, Range live_rows) {
-    shared_.v_landed.await(landed_parity_);
-    landed_parity_ ^= 1;
-#pragma unroll 1
-    for (int row = lane_id() / 8; row < kKeys; row += 4) {
-      if (live_rows.overlaps(row, 1)) continue;
-      QUIRE_UNROLL
-      for (auto& slab : tile.slabs) slab[row][lane_id() % 8] = {0, 0, 0, 0};
-    }
-    ptx::fence_async_proxy();
+  // The end of a piece's first tiles that are in the pool. A list may name any of its job's tiles,
+  // and so needs them all.
+  QUIRE_DEVICE int pooled_end(const Piece& piece) const {
+    if (!Config::kDequantises || !params_.layer.dequantises) return piece.tiles.begin;
+    const Range pooled = Schedule(params_).jobs[piece.place].dequantised;
+    if (Config::Source::kMaySkim && piece.chosen)
+      return pooled.end * kKeys < piece.keys.live.end ? piece.tiles.begin : piece.tiles.end;
+    return pooled.holds(piece.tiles.begin, 1) ? least(pooled.end, piece.tiles.end)
+                                              : piece.tiles.begin;
   }
 
-  // Loads a piece's first tiles from the pool, if they are there, and returns their end. A list may
-  // name any of its job's tiles, and so needs them all. Each warp brings an equal part of a tile.
-  QUIRE_DEVICE int load_dequantised(const Piece& piece) {
-    if (!params_.layer.dequantises) return piece.tiles.begin;
+  // For one warp, with a lane for each warp that would otherwise write a part of the tile.
+  QUIRE_DEVICE void load_pooled(const Piece& piece, int end) {
     const Job& job = Schedule(params_).jobs[piece.place];
-    const Range pooled = job.dequantised;
-    const bool listed = Config::Source::kMaySkim && piece.chosen;
-    if (listed ? pooled.end * kKeys < piece.keys.live.end : !pooled.holds(piece.tiles.begin, 1))
-      return piece.tiles.begin;
-    const int end = listed ? piece.tiles.end : least(pooled.end, piece.tiles.end);
-    const auto* first = &dequantised_tile<Config>(params_, job, piece.kv_head, pooled.begin);
+    const int base = job.dequantised.begin, lane = fresh_lane_id();
+    const auto* first = &dequantised_tile<Config>(params_, job, piece.kv_head, base);
 
     // A part lies within a strip. One past the list's end is masked, but its values must be
     // numbers.
-    constexpr int kBytes = sizeof(first->k) / (4 * Config::kProducers);
-    static_assert(sizeof(first->v) == sizeof(first->k));
-    const int row = warp_ * kBytes / 128 % kKeys;
-    if (warp_ == 1) queries_.load(piece);
+    constexpr int kBytes = sizeof(first->k) / kWarps;
+    const int row = lane * kBytes / 128 % kKeys;
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < end; ++tile) {
+      if (end == piece.tiles.end) announce_claim(piece, tile);
       unsigned key = Config::Source::strip(piece, tile * kKeys + row).first;
-      if (listed && key == kMaxLength) key = row;
-      const auto& source = first[(key / kKeys - pooled.begin) * params_.layer.kv_heads];
+      if (Config::Source::kMaySkim && key == kMaxLength) key = row;
+      const auto& source = first[(key / kKeys - base) * params_.layer.kv_heads];
       const auto load = [&](const auto& from, auto& tiles, KvRing& ring, Cursor& at) {
         ring.await_empty(at);
-        if (lane_id() == 0) {
+        if (lane < kWarps) {
           ring.full[at.stage].arrive_expecting(kBytes);
-          ptx::load_bytes(reinterpret_cast<char*>(&tiles[at.stage]) + warp_ * kBytes,
-                          reinterpret_cast<const char*>(&from) + warp_ * kBytes +
-                              (int(key % kKeys) - row) * 128,
-                          kBytes, ring.full[at.stage]);
+          ptx::load_bytes(
+              reinterpret_cast<char*>(&tiles[at.stage]) + lane * kBytes,
+              reinterpret_cast<const char*>(&from) + lane * kBytes + (int(key % kKeys) - row) * 128,
+              kBytes, ring.full[at.stage]);
         }
         __syncwarp();
         at.advance();
@@ -171,19 +168,31 @@ class Producer {
       load(source.k, shared_.k, shared_.k_ring, k_at_);
       load(source.v, shared_.v, shared_.v_ring, v_at_);
     }
-    return end;
+  }
+
+  // One warp loads what is in the pool, which leaves others free to claim and to load queries.
+  QUIRE_DEVICE void stage_tiles(const Piece& piece) {
+    const int end = pooled_end(piece), count = end - piece.tiles.begin;
+    if (Config::kDequantises && count > 0) {
+      if (warp_ == 1) queries_.load(piece);
+      if (warp_ == 2) {
+        if constexpr (Config::kDequantises) load_pooled(piece, end);
+      } else {
+        k_at_.advance(count), v_at_.advance(count);
+      }
+    }
+    if (end == piece.tiles.end) return warp_ == 0 ? await_claim(piece) : void();
+    // A warp that ran far ahead could not tell one phase of a ring from another.
+    if (Config::kDequantises) ptx::named_sync(kProducersBarrier, 32 * kWarps);
+    convert_tiles(piece, end);
   }
 
   // A warp asks for an operand's next strips as soon as it has converted these.
-  QUIRE_DEVICE void convert_tiles(const Piece& piece) {
+  QUIRE_DEVICE void convert_tiles(const Piece& piece, int first) {
     const auto each_operand = [&](auto visit) {
       visit(shared_.k_copy, shared_.k, shared_.k_ring, k_at_);
       visit(shared_.v_copy, shared_.v, shared_.v_ring, v_at_);
     };
-    int first = piece.tiles.begin;
-    if constexpr (Config::kDequantises) first = load_dequantised(piece);
-    if (first == piece.tiles.end) return;
-
     typename Config::KeyCopy::Pages pages(params_, piece, first, warp_);
     each_operand([&](auto& copy, auto&...) {
       copy.fetch(params_, piece, pages, warp_);
@@ -212,7 +221,7 @@ class Producer {
   const int warp_;
   Cursor k_at_, v_at_;
   QueryLoader<Config> queries_;
-  int landed_parity_ = 0;
+  int parity_ = 0;  // Of `claim_due` in the warp that claims, and of `v_landed` in that for V.
 };
 
 }  // namespace quire::hopper

@@ -20,6 +20,10 @@ struct Ring {
     QUIRE_DEVICE void advance() {
       if (++stage == kStages) stage = 0, parity ^= 1;
     }
+
+    QUIRE_DEVICE void advance(unsigned count) {
+      parity ^= (stage + count) / kStages % 2, stage = (stage + count) % kStages;
+    }
   };
 
   ptx::Barrier full[kStages], empty[kStages];

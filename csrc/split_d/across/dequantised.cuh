@@ -17,15 +17,35 @@ struct Window {
   }
 };
 
-// An operand for each 16 columns of the window, in the order of StripOperands.
-template <class T, class Format, bool kTransposed, int kSteps, class Rows>
-QUIRE_DEVICE void dequantise(uint32_t (&operands)[kSteps][4], Window<Rows> window) {
-  StripOperands<T, Format, 16 * kSteps>::template each<kTransposed>(
-      window, [&](int step, const uint32_t (&a)[4]) {
-        QUIRE_UNROLL
-        for (int i = 0; i < 4; ++i) operands[step][i] = a[i];
-        ptx::pin(operands[step]);
-      });
-}
+// 16 * kSteps columns of a window, as they are stored. A consumer loads them a step early, since it
+// is the only warp of its scheduler that could cover their latency.
+template <class T, class Format, bool kTransposed, int kSteps>
+class StoredOperands {
+  using Operands = StripOperands<T, Format, 16 * kSteps>;
+  static_assert(!Format::kBlockScaled, "the words are all that is kept of the window");
+
+ public:
+  template <class Rows>
+  QUIRE_DEVICE void load(Window<Rows> window) {
+    QUIRE_UNROLL
+    for (int i = 0; i < kSteps / Format::kPairs; ++i)
+      Operands::template load<kTransposed>(words_[i], window, 2 * i);
+  }
+
+  // An operand for each 16 columns, in the order of StripOperands.
+  QUIRE_DEVICE void dequantise(uint32_t (&operands)[kSteps][4]) const {
+    const auto keep = [&](int step, const uint32_t (&a)[4]) {
+      QUIRE_UNROLL
+      for (int i = 0; i < 4; ++i) operands[step][i] = a[i];
+      ptx::pin(operands[step]);
+    };
+    QUIRE_UNROLL
+    for (int i = 0; i < kSteps / Format::kPairs; ++i)
+      Operands::template each_of<kTransposed>(words_[i], *this, 2 * i, keep);
+  }
+
+ private:
+  uint32_t words_[kSteps / Format::kPairs][4];
+};
 
 }  // namespace quire::hopper::across

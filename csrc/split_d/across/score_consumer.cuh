@@ -35,7 +35,7 @@ struct GroupFragment : QueriesAcross<Config::kRows / 8> {
 
 template <class Config>
 class ScoreConsumer {
-  using T = typename Config::T;
+  using T = typename Config::Operand;
   using Format = typename Config::Format;
   using Fragment = GroupFragment<Config>;
   using RowSoftmax = Softmax<Config, Fragment>;
@@ -48,7 +48,12 @@ class ScoreConsumer {
   QUIRE_DEVICE void attend(const Piece& piece) {
     start_queries<Config>(params_, piece, shared_.q);
     RowSoftmax softmax(params_, piece, 0);
-    await_queries<Config>(shared_.q);
+    await_queries<Config>(shared_);
+    if constexpr (!std::is_same_v<T, typename Config::T>) {
+      QUIRE_UNROLL
+      for (int r = 0; r < Fragment::kRows; ++r)
+        softmax.gains[r] = shared_.gains[Fragment::warp_row(r)];
+    }
 
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, at_.advance()) {
@@ -99,19 +104,23 @@ class ScoreConsumer {
     const Descriptor q(shared_.q, 0);
     float unscaled[kSets][kScores];
     uint32_t operands[2][4][4];
+    StoredOperands<T, Format, false, 4> latent;
+    StoredOperands<T, typename Config::Rotary, false, 4> rotary;
+    const auto load = [&](int d) {
+      const Window window{shared_.rows[at_.stage], warp_ * kStripKeys, d / 16};
+      if (Config::kArrivesWhole ? d == 0 : d % kPartColumns == 0)
+        Config::enter(shared_.parts[d / kPartColumns], at_);
+      d < Config::kColumns ? latent.load(window) : rotary.load(window);
+    };
+    load(0);
     QUIRE_UNROLL
     for (int d = 0; d < Config::kDepth; d += 64) {
       const int part = d / kPartColumns;
       const bool apart = Config::kScaled && part < kSets;
       auto& keys = operands[d / 64 % 2];
-      const Window window{shared_.rows[at_.stage], warp_ * kStripKeys, d / 16};
-      if (d % kPartColumns == 0) Config::enter(shared_.parts[part], at_);
       if (d >= 128) ptx::await_products<1>();
-      if (d < Config::kColumns) {
-        dequantise<T, Format, false>(keys, window);
-      } else {
-        dequantise<T, typename Config::Rotary, false>(keys, window);
-      }
+      d < Config::kColumns ? latent.dequantise(keys) : rotary.dequantise(keys);
+      if (d < Config::kColumns) load(d + 64);
       ptx::begin_products();
       QUIRE_UNROLL
       for (int step = 0; step < 4; ++step) {

@@ -11,7 +11,7 @@ namespace quire::hopper::across {
 
 template <class Config>
 class ValueConsumer {
-  using T = typename Config::T;
+  using T = typename Config::Operand;
   using Format = typename Config::Format;
   using Fragment = QueriesAcross<Config::kRows / 8>;
   static constexpr int kColumns = Config::kColumns / 2, kSlabs = kColumns / 64;
@@ -84,6 +84,12 @@ class ValueConsumer {
     constexpr int kStrips = Config::kKeys / kStripKeys;
     const int first = half_ * kColumns / kPartColumns;
     uint32_t operands[2][2][4];
+    StoredOperands<T, Format, true, 2> stored;
+    const auto load = [&](int step) {
+      stored.load(Window{shared_.rows[at_.stage], step % kStrips * kStripKeys,
+                         8 * (first + step / kStrips) + BufferBarrier::thread() / 32 * 2});
+    };
+    load(0);
     QUIRE_UNROLL
     for (auto& slab : sums) ptx::pin(slab);
     QUIRE_UNROLL
@@ -92,9 +98,8 @@ class ValueConsumer {
       const Descriptor weights(shared_.buffer.weights[Config::kScaled * (first + part)], 0);
       auto& values = operands[step % 2];
       if (step >= 2) ptx::await_products<1>();
-      dequantise<T, Format, true>(values,
-                                  Window{shared_.rows[at_.stage], key,
-                                         8 * (first + part) + BufferBarrier::thread() / 32 * 2});
+      stored.dequantise(values);
+      if (step + 1 < 2 * kStrips) load(step + 1);
       if (step % kStrips == kStrips - 1) Config::leave(shared_.parts[first + part], at_);
       ptx::begin_products();
       QUIRE_UNROLL
@@ -138,9 +143,9 @@ class ValueConsumer {
     const RowTarget target = RowTarget::of<Config::Variant::kMayGroup>(
         params_, params_.layer.phases[Config::Variant::kPhase], piece, row);
     const auto& totals = shared_.buffer.totals;
-    const RowWriter<T> writer(params_, target, totals.maximum[row], totals.sum[row],
-                              params_.v_descale.at(target.request, piece.kv_head, 1),
-                              half_ == 0 && thread % 8 == 0);
+    const RowWriter<typename Config::T> writer(
+        params_, target, totals.maximum[row], totals.sum[row],
+        params_.v_descale.at(target.request, piece.kv_head, 1), half_ == 0 && thread % 8 == 0);
 #pragma unroll 2
     for (int column = thread % 8 * 4; column < kColumns; column += 32) {
       writer.write(half_ * kColumns + column,

@@ -14,6 +14,10 @@ class ScoreConsumer {
   using RowSoftmax = Softmax<Config, Fragment>;
   static constexpr int kKeys = Config::kKeys, kParts = ceil_div(Config::kDepth, kPartColumns);
 
+  // A tile's weights are given once the next tile is nearly scored, so that its softmax falls under
+  // their products. Latent keys are values too, and could not wait so long to be replaced.
+  static constexpr bool kGivesLate = !Config::kLatent;
+
  public:
   QUIRE_DEVICE ScoreConsumer(const AttentionParams& params, typename Config::Shared& shared)
       : params_(params), shared_(shared), barrier_(shared.buffer_barriers), warp_(warp_id() % 4) {}
@@ -22,12 +26,12 @@ class ScoreConsumer {
     start_queries<Config>(params_, piece, shared_.q);
     RowSoftmax softmax(params_, piece, Config::first_row(warp_));
     const bool has_rows = Config::has_rows(params_, piece, warp_);
-    await_queries<Config>(shared_.q);
+    await_queries<Config>(shared_);
 
 #pragma unroll 1
     for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile, at_.advance()) {
       float scores[kKeys / 2];
-      score(scores);
+      score(scores, kGivesLate && tile > piece.tiles.begin);
       const uint64_t absent = absent_keys();
       Config::leave(shared_.parts[kParts - 1], at_);
       if (has_rows) {
@@ -36,8 +40,9 @@ class ScoreConsumer {
       }
       barrier_.await_free();
       if (has_rows) leave_weights(scores, softmax);
-      barrier_.give();
+      if (!kGivesLate) barrier_.give();
     }
+    if (kGivesLate) barrier_.give();
     softmax.finish();
     barrier_.await_free();
     shared_.buffer.totals[BufferBarrier::thread()] = softmax;
@@ -45,7 +50,7 @@ class ScoreConsumer {
   }
 
  private:
-  QUIRE_DEVICE void score(float (&scores)[kKeys / 2]) {
+  QUIRE_DEVICE void score(float (&scores)[kKeys / 2], bool gives) {
     const Descriptor q(shared_.q, 0);
     const Descriptor k(shared_.rows[at_.stage], 0);
     QUIRE_UNROLL
@@ -60,6 +65,7 @@ class ScoreConsumer {
       // Latent parts but the last are values too, which the value consumers release.
       if (!Config::kLatent && part > 0)
         ptx::await_products<1>(), Config::leave(shared_.parts[part - 1], at_);
+      if (part == kParts - 1 && gives) barrier_.give();
     }
     ptx::await_products<0>();
     ptx::pin(scores);
