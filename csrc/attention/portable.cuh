@@ -9,7 +9,13 @@ namespace quire::portable {
 template <class Kernel>
 __global__ void __maxnreg__(Kernel::kRegisters)
     attend(const __grid_constant__ MappedParams params) {
-  static_assert(Kernel::kSharedBytes <= ptx::kPortableSharedBytes);
+  Kernel::run(params, ptx::shared_memory<typename Kernel::Shared>());
+}
+
+// For one that may take all registers. Told of their limit, ptxas lifts values into a few too many.
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads)
+    attend_unlimited(const __grid_constant__ MappedParams params) {
   Kernel::run(params, ptx::shared_memory<typename Kernel::Shared>());
 }
 
@@ -27,7 +33,14 @@ struct Portable {
   static constexpr bool kPaired = false;
   static constexpr int kDequantisedBytes = 0;
 
-  static auto entry() { return attend<Kernel>; }
+  static auto entry() {
+    static_assert(Kernel::kSharedBytes <= ptx::kPortableSharedBytes);
+    if constexpr (requires { Kernel::kRegisters; }) {
+      return attend<Kernel>;
+    } else {
+      return attend_unlimited<Kernel>;
+    }
+  }
 };
 
 }  // namespace quire::portable

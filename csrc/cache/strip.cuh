@@ -22,14 +22,6 @@ struct alignas(1024) Tile {
   QUIRE_DEVICE uint4* chunk(unsigned row, unsigned chunk) {
     return &slabs[chunk >> 3][row][(chunk ^ row) & 7];
   }
-
-  // The same, so many rows and chunks further on, where that carries nothing into the swizzle. All
-  // of a lane's addresses then follow from one register.
-  QUIRE_DEVICE uint4* chunk(unsigned row, unsigned chunk, unsigned down, unsigned across) {
-    const auto bytes = [](unsigned r, unsigned c) { return 128 * r + 16 * ((c ^ r) & 7); };
-    return reinterpret_cast<uint4*>(reinterpret_cast<char*>(slabs[across / 8][down / 8 * 8]) +
-                                    (bytes(row, chunk) ^ bytes(down % 8, across)));
-  }
 };
 
 // Where a strip comes from. Rows and columns that are not live arrive as zeros: a weight of zero

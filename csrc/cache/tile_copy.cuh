@@ -34,9 +34,8 @@ struct StripPages {
     bool all = true;
     each_strip(warp, [&](int turn, int strip) {
       const int first = first_key(turn, strip);
-      all &= (pages[turn].token >= 0) & (first >= piece.keys.live.begin) &
-             (first + kStripKeys <= piece.keys.live.end) &
-             (!kPaged | (unsigned(pages[turn].id) < piece.keys.page_limit));
+      all &= (first >= piece.keys.live.begin) & (first + kStripKeys <= piece.keys.live.end) &
+             (unsigned(pages[turn].id) < piece.keys.page_limit);
     });
     return all;
   }
@@ -115,7 +114,7 @@ struct TileCopy {
   // The swizzle repeats after eight rows and chunks. Spelled out, most addresses are constants.
   template <class From>
   static QUIRE_DEVICE void copy_rows(const From& source, Target& tile, int strip) {
-    copy_strip<Format, kColumns>(source, fresh_lane_id(), [&](unsigned row, unsigned chunk) {
+    copy_strip<Format, kColumns>(source, lane_id(), [&](unsigned row, unsigned chunk) {
       return tile.chunk(row % 8, chunk % 8) +
              8 * (chunk / 8 * kKeys + row / 8 * 8 + strip * kStripKeys);
     });

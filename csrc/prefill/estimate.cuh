@@ -19,8 +19,6 @@ struct EstimatePolicy {
 
   template <int kScores, class Queries, class Keys>
   static QUIRE_DEVICE void score(float (&scores)[kScores], Queries& q, Keys& k) {
-    QUIRE_UNROLL
-    for (float& score : scores) score = 0;
     PrefillMma<kWarpTiles, kDepth>::template score<Fp16>(scores, q, warp_id() * 16 * kWarpTiles, k);
   }
 };

@@ -23,10 +23,9 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   // Two row tiles to a warp halve the reads of K and V, where registers allow.
   static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1;
   static constexpr int kWarps = 4, kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
-  // As many as registers and shared memory hold. Dequantising needs some of both.
   static constexpr int kKeys = kDepth > 256         ? 16
-                               : kQuantised<Format> ? (kDepth <= 96 ? 64 : 32)
-                                                    : (kDepth == 64 ? 112 : 64);
+                               : kQuantised<Format> ? (kDepth <= 192 ? 64 : 32)
+                                                    : (kDepth == 64 ? 128 : 64);
   static constexpr int kTileCycles =
       cost::portable_tile(kRows, kKeys, kDepth + kColumns, kQuantised<Format>);
 
@@ -39,7 +38,13 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
       TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kKeys, Source>;
   using ValueCopy =
       TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kValues, Source>;
-  static constexpr int kScores = kWarpTiles * kKeys / 2, kSums = kWarpTiles * kColumns / 2;
+
+  // Scores and sums may take 192 registers. That leaves too few to dequantise, or for Blackwell's
+  // ptxas, and a tile is then taken in two steps.
+  static constexpr bool kHalved =
+      kWarpTiles * (kKeys + kColumns) / 2 > 160 && (kQuantised<Format> || ptx::kBlackwell);
+  static constexpr int kStepKeys = kKeys >> kHalved;
+  static constexpr int kScores = kWarpTiles * kStepKeys / 2, kSums = kWarpTiles * kColumns / 2;
 
   struct Shared {
     Tile<kRows, kDepth> q;
@@ -52,7 +57,7 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
     Piece piece;
   };
 
-  static constexpr int kSharedBytes = sizeof(Shared), kRegisters = 255;
+  static constexpr int kSharedBytes = sizeof(Shared);
 
   static Boxes boxes(const AttentionParams&) { return {}; }
 
@@ -63,15 +68,6 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   }
 
  private:
-  // Only a mask and the end of a piece ask for these, so no register keeps them.
-  struct OwnRows {
-    static QUIRE_DEVICE int first() { return opaque(threadIdx.x) / 32 * 16 * kWarpTiles; }
-
-    static QUIRE_DEVICE QueryRow at(const Layer& layer, const Piece& piece, int r) {
-      return TileRows<kPrefill, Fragment>(first()).at(layer, piece, r);
-    }
-  };
-
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
     const int warp = warp_id(), first_row = warp * 16 * kWarpTiles;
@@ -80,15 +76,16 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
         shared.q, params, piece, first_row,
         [&](int row) { return QueryRow(params.layer.prefill(), piece, row); });
     shared.k_copy.fetch(params, piece, pages, warp, &shared.k);
-    Softmax<Prefill, Fragment, OwnRows> softmax(params, piece, {});
+    Softmax<Prefill, Fragment> softmax(params, piece, first_row);
     float sums[kSums] = {};
 
-    // Most tiles need none of the guards that a copy has, nor their branches.
-    const bool usual = !kQuantised<Format> && live_length(piece) == piece.keys.live.end &&
+    // Most pages need none of the guards that a copy has, nor their branches.
+    constexpr bool kLean = Variant::kPaged && !kQuantised<Format>;
+    const bool usual = kLean && live_length(piece) == piece.keys.live.end &&
                        least(params.layer.head_size, params.layer.head_size_v) >= kDepth;
     bool whole = usual & pages.whole(piece, warp);
     const auto fetch = [&](auto& copy, auto& tile) {
-      if constexpr (!kQuantised<Format>) {
+      if constexpr (kLean) {
         if (whole) [[likely]]
           return copy.fetch_whole(params, piece, pages, warp, tile);
       }
@@ -106,23 +103,22 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
             rotate_rows(shared.q, first_row + 16 * t, softmax.gains + 2 * t);
         }
       }
-      float scores[kScores] = {};
-      Mma::template score<Key>(scores, shared.q, first_row, shared.k, lane_in(tile));
-      whole = usual & pages.whole(piece, warp);
+#pragma unroll 1
+      for (int key = 0; key < kKeys; key += kStepKeys) {
+        float scores[kScores];
+        Mma::template score<Key>(scores, shared.q, first_row, shared.k, key);
+        whole = usual & pages.whole(piece, warp);
 
-      land(shared.v_copy, shared.v, warp);
-      if (tile + 1 < piece.tiles.end) fetch(shared.k_copy, shared.k);
-      softmax.admit(scores, Source::template tile<kKeys>(piece, tile * kKeys));
-      softmax.rescale(sums);
-      softmax.weigh(scores);
-      Mma::template accumulate<T>(sums, scores, shared.v, lane_in(opaque(tile + 1)));
+        key == 0 ? land(shared.v_copy, shared.v, warp) : __syncthreads();
+        if (key + kStepKeys == kKeys && tile + 1 < piece.tiles.end) fetch(shared.k_copy, shared.k);
+        softmax.admit(scores, Source::template tile<kStepKeys>(piece, tile * kKeys + key));
+        softmax.rescale(sums);
+        softmax.weigh(scores);
+        Mma::template accumulate<T>(sums, scores, shared.v, key);
+      }
     }
-    write_rows<Prefill, Fragment>(params, piece, {OwnRows::first(), 0}, softmax.finish(), sums);
+    write_rows<Prefill, Fragment>(params, piece, {first_row, 0}, softmax.finish(), sums);
   }
-
-  // The lane's number, since no tile is negative. But ptxas cannot lift what follows from this out
-  // of the loop, into registers that are not there to spare.
-  static QUIRE_DEVICE unsigned lane_in(int tile) { return (threadIdx.x + (tile >> 31)) % 32; }
 
   // After this the tile is whole, and no warp still reads the other one.
   template <class Copy>

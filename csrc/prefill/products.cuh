@@ -27,26 +27,27 @@ struct PrefillMma {
 
   // The 16x16 square of a tile at (row, 16 * step), as four matrices: down, then across.
   template <bool kTransposed, class Source>
-  static QUIRE_DEVICE void load_square(uint32_t (&m)[4], Source& tile, int row, int down, int step,
-                                       unsigned lane) {
-    ptx::load_matrices<kTransposed>(m, tile.chunk(row + lane % 16, lane / 16, down, 2 * step));
+  static QUIRE_DEVICE void load_square(uint32_t (&m)[4], Source& tile, int row, int step) {
+    ptx::load_matrices<kTransposed>(
+        m, tile.chunk(lane_id() % 16, 2 * step + lane_id() / 16) + 8 * row);
   }
 
-  // scores += the warp's rows of Q times K transposed. K's matrices go across, then down, so that
-  // each product's two lie in neighbouring registers.
-  template <class T, class Queries, class Keys>
-  static QUIRE_DEVICE void score(float* scores, Queries& queries, int first_row, Keys& keys,
-                                 unsigned lane = lane_id()) {
-    const int row = lane / 16 * 8 + lane % 8, half = lane / 8 % 2;
+  // scores = the warp's rows of Q times K transposed, from a key on. K's matrices go across, then
+  // down, so that each product's two lie in neighbouring registers.
+  template <class T, int kScores, class Queries, class Keys>
+  static QUIRE_DEVICE void score(float (&scores)[kScores], Queries& queries, int first_row,
+                                 Keys& keys, int first_key = 0) {
+    QUIRE_UNROLL
+    for (float& score : scores) score = 0;
+    const int row = lane_id() / 16 * 8 + lane_id() % 8, half = lane_id() / 8 % 2;
     QUIRE_UNROLL
     for (int step = 0; step < kDepth / 16; ++step) {
       uint32_t q[kTiles][4], k[4];
       QUIRE_UNROLL
-      for (int t = 0; t < kTiles; ++t)
-        load_square<false>(q[t], queries, first_row, 16 * t, step, lane);
+      for (int t = 0; t < kTiles; ++t) load_square<false>(q[t], queries, first_row + 16 * t, step);
       QUIRE_UNROLL
-      for (int key = 0; key < Keys::kRows; key += 16) {
-        ptx::load_matrices<false>(k, keys.chunk(row, half, key, 2 * step));
+      for (int key = 0; key < Fragment::offset(kScores); key += 16) {
+        ptx::load_matrices<false>(k, keys.chunk(row, 2 * step + half) + 8 * (first_key + key));
         QUIRE_UNROLL
         for (int t = 0; t < kTiles; ++t) {
           ptx::mma<T>(scores + Fragment::entry(t, key), q[t], k[0], k[1]);
@@ -56,18 +57,18 @@ struct PrefillMma {
     }
   }
 
-  // sums += weights times V.
-  template <class T, int kSums, class Values>
-  static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float* weights, Values& values,
-                                      unsigned lane) {
+  // sums += weights times V, from a key on.
+  template <class T, int kSums, int kScores, class Values>
+  static QUIRE_DEVICE void accumulate(float (&sums)[kSums], const float (&weights)[kScores],
+                                      Values& values, int first_key) {
     QUIRE_UNROLL
-    for (int key = 0; key < Values::kRows; key += 16) {
+    for (int key = 0; key < Fragment::offset(kScores); key += 16) {
       uint32_t p[kTiles][4], v[4];
       QUIRE_UNROLL
       for (int t = 0; t < kTiles; ++t) Fragment::template pack<T>(p[t], weights, t, key);
       QUIRE_UNROLL
       for (int column = 0; column < 2 * kSums / kTiles; column += 16) {
-        load_square<true>(v, values, 0, key, column / 16, lane);
+        load_square<true>(v, values, first_key + key, column / 16);
         QUIRE_UNROLL
         for (int t = 0; t < kTiles; ++t) {
           ptx::mma<T>(sums + Fragment::entry(t, column), p[t], v[0], v[1]);

@@ -8,6 +8,12 @@ namespace quire::ptx {
 // The least that any GPU from sm_80 on gives a block.
 constexpr int kPortableSharedBytes = 99 * 1024;
 
+#if __CUDA_ARCH__ >= 1000
+constexpr bool kBlackwell = true;
+#else
+constexpr bool kBlackwell = false;
+#endif
+
 template <class Storage>
 QUIRE_DEVICE Storage& shared_memory() {
   extern __shared__ __align__(1024) char dynamic_shared[];

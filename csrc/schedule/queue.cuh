@@ -180,12 +180,11 @@ using Queue =
 template <class Queue, class Use>
 QUIRE_DEVICE void each_piece(Queue&& queue, const AttentionParams& params, Piece& piece, Use use) {
   if (!queue.enter(params, [] {})) return;
-  if (threadIdx.x == 0) piece.tiles = {};  // So that no register need say which piece is first.
-  for (;;) {
+  for (const Piece* last = nullptr;; last = &piece) {
     __syncthreads();
-    if (threadIdx.x == 0) queue.next(piece, params, piece.exists() ? &piece : nullptr);
+    if (threadIdx.x == 0) queue.next(piece, params, last);
     __syncthreads();
-    queue.begin();
+    if (!last) queue.begin();
     if (!piece.exists()) return queue.end();
     use();
   }

@@ -76,7 +76,7 @@ struct SplitD : SplitDConfig<Variant, T, Format> {
   static Boxes boxes(const AttentionParams& params) {
     if (!Base::kBoxed) return {};
     return {0, 0, params.layer.head_size / Format::kPairs,
-            params.layer.head_size_v / Format::kPairs, box_keys(params.layer, Base::kKeys)};
+            params.layer.head_size_v / Format::kPairs, box_keys(params.layer, Base::kMostBoxKeys)};
   }
 };
 

@@ -43,6 +43,9 @@ struct SplitDConfig {
                        kSideParts = kColumns / kPartColumns;
   static constexpr int kStages = kQuantised<Format> ? 3 : kLatent ? 2 : 1;
 
+  // A box that is partly live is read whole, which would show in the time of short decodes.
+  static constexpr int kMostBoxKeys = kLatent ? kStripKeys : kKeys;
+
   // Dequantising keeps the score consumer too busy to wait for each part.
   static constexpr bool kArrivesWhole = kBoxed && kQuantised<Format>;
 
@@ -64,7 +67,7 @@ struct SplitDConfig {
   // role.
   static constexpr int kThreads = 512;
   static constexpr bool kLarge = !kAcross || (kQuantised<Format> && kRows > 16);
-  static constexpr int kRegisters = kLarge ? 128 : kScaled ? 112 : 96;
+  static constexpr int kRegisters = kLarge ? 128 : kQuantised<Format> && !kBoxed ? 112 : 96;
   static constexpr int kProducerRegisters = 56, kValueRegisters = kAcross ? 144 : 176;
   static constexpr int kScoreRegisters = 512 - kProducerRegisters - 2 * kValueRegisters;
 

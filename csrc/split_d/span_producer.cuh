@@ -21,7 +21,7 @@ class SpanProducer {
       : maps_(params), params_(params.attention), shared_(shared), warp_(warp_id()) {}
 
   QUIRE_DEVICE void load(const Piece& piece) {
-    const int box = box_keys(params_.layer, kKeys), row = fresh_lane_id() * box;
+    const int box = box_keys(params_.layer, Config::kMostBoxKeys), row = fresh_lane_id() * box;
     const int count = row < kKeys ? box : 0, length = live_length(piece);
     Lookup next(params_, piece, piece.tiles.begin * kKeys + row, count);
 #pragma unroll 1

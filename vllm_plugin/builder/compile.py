@@ -70,8 +70,7 @@ def _ninja_file(recipe: Recipe, csrc: Path) -> str:
     sources = dict.fromkeys(found("*.cpp"), portable + python)
     sources |= dict.fromkeys(found("*.cu"), portable)
     for unit in sorted(recipe.units, key=lambda unit: unit.effort, reverse=True):
-        target = [HOPPER_GENCODE] if unit.tier == "hopper" else portable
-        sources[f"units/{unit.name}.cu"] = [*target, *unit.flags]
+        sources[f"units/{unit.name}.cu"] = [HOPPER_GENCODE] if unit.tier == "hopper" else portable
     sources["units/skipped.cpp"] = portable
 
     lines = [

@@ -23,8 +23,6 @@ _HEADERS = {
     "portable::Decode": "decode/kernel.cuh",
     "portable::Latent": "latent/kernel.cuh",
 }
-# Portable prefill's scores and sums take 192 registers. ptxas would lift loads into a few too many.
-_THRIFTY = "-Xptxas=--register-usage-level=3"
 _ENTRIES = [*QUERY_DTYPES, *(f"{q}:{kv}" for q in QUERY_DTYPES for kv in QUANTISED_FORMATS)]
 _ENTRIES += [f"{q}:{f.name}" for f in FORMATS.values() if f.latent for q in f.built_for]
 _DEFAULT = {*QUERY_DTYPES, *(f"{q}:{f.name}" for f in FORMATS.values() for q in f.built_for)}
@@ -37,7 +35,6 @@ class Unit:
     text: str
     tier: str  # "hopper" or "portable"
     effort: tuple[int, ...]  # Units that take longer to compile compare higher.
-    flags: tuple[str, ...] = ()  # For nvcc.
 
 
 def parse_dtypes(text: str) -> list[str]:
@@ -96,9 +93,7 @@ def _unit(variant: Variant, dtypes: Sequence[str], tier: str) -> Unit:
         f"static const Registration<\n{kernels}>\n    registration;\n"
         "}  // namespace quire\n"
     )
-    flags = (_THRIFTY,) if (variant.kind, tier) == ("prefill", "portable") else ()
-    name = f"{variant.kind}_{tier}_{_name(variant)}"
-    return Unit(name, text, tier, _effort(variant, tier), flags)
+    return Unit(f"{variant.kind}_{tier}_{_name(variant)}", text, tier, _effort(variant, tier))
 
 
 def _reads(variant: Variant, format: Format) -> bool:

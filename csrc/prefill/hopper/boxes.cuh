@@ -7,9 +7,9 @@
 
 namespace quire::hopper {
 
-// The largest that divides both a page and a tile.
-QUIRE_ANYWHERE int box_keys(const Layer& layer, int tile_keys) {
-  return layer.block_size ? even_factor(layer.block_size, tile_keys) : tile_keys;
+// The largest power of two that divides a page, up to a limit.
+QUIRE_ANYWHERE int box_keys(const Layer& layer, int limit) {
+  return layer.block_size ? even_factor(layer.block_size, limit) : limit;
 }
 
 // For a whole warp. Stale keys are masked, but a stale value would survive a weight of zero.

@@ -137,49 +137,45 @@ class Producer {
                                               : piece.tiles.begin;
   }
 
-  // For one warp, with a lane for each warp that would otherwise write a part of the tile.
-  QUIRE_DEVICE void load_pooled(const Piece& piece, int end) {
+  // Each lane loads one slab of as many keys as a list has in a strip.
+  template <Operand kOperand, class Target>
+  QUIRE_DEVICE void load_pooled(const Piece& piece, int end, Target* tiles, KvRing& ring,
+                                Cursor at) {
+    constexpr int kRows = skimmed_strip_keys(kPrefill), kStrips = kKeys / kRows;
     const Job& job = Schedule(params_).jobs[piece.place];
-    const int base = job.dequantised.begin, lane = fresh_lane_id();
+    const int lane = fresh_lane_id(), slab = lane / kStrips, row = lane % kStrips * kRows;
+    const int base = job.dequantised.begin;
     const auto* first = &dequantised_tile<Config>(params_, job, piece.kv_head, base);
-
-    // A part lies within a strip. One past the list's end is masked, but its values must be
-    // numbers.
-    constexpr int kBytes = sizeof(first->k) / kWarps;
-    const int row = lane * kBytes / 128 % kKeys;
 #pragma unroll 1
-    for (int tile = piece.tiles.begin; tile < end; ++tile) {
-      if (end == piece.tiles.end) announce_claim(piece, tile);
+    for (int tile = piece.tiles.begin; tile < end; ++tile, at.advance()) {
+      if (kOperand == Operand::kKeys && end == piece.tiles.end) announce_claim(piece, tile);
+      // A strip past the list's end is masked, but its values must be numbers.
       unsigned key = Config::Source::strip(piece, tile * kKeys + row).first;
       if (Config::Source::kMaySkim && key == kMaxLength) key = row;
-      const auto& source = first[(key / kKeys - base) * params_.layer.kv_heads];
-      const auto load = [&](const auto& from, auto& tiles, KvRing& ring, Cursor& at) {
-        ring.await_empty(at);
-        if (lane < kWarps) {
-          ring.full[at.stage].arrive_expecting(kBytes);
-          ptx::load_bytes(
-              reinterpret_cast<char*>(&tiles[at.stage]) + lane * kBytes,
-              reinterpret_cast<const char*>(&from) + lane * kBytes + (int(key % kKeys) - row) * 128,
-              kBytes, ring.full[at.stage]);
-        }
-        __syncwarp();
-        at.advance();
-      };
-      load(source.k, shared_.k, shared_.k_ring, k_at_);
-      load(source.v, shared_.v, shared_.v_ring, v_at_);
+      const auto& both = first[(key / kKeys - base) * params_.layer.kv_heads];
+      const auto& from = kOperand == Operand::kKeys ? both.k : both.v;
+      ptx::Barrier& full = ring.full[at.stage];
+      ring.await_empty(at);
+      if (lane < kWarps) full.arrive_expecting(lane == 0 ? sizeof(Target) : 0);  // For each warp.
+      __syncwarp();
+      if (slab < Target::kSlabs) {
+        ptx::load_bytes(tiles[at.stage].slabs[slab][row], from.slabs[slab][key % kKeys],
+                        128 * kRows, full);
+      }
+      __syncwarp();
     }
   }
 
-  // One warp loads what is in the pool, which leaves others free to claim and to load queries.
+  // What is in the pool takes two warps, which leaves others free to claim and to load queries.
   QUIRE_DEVICE void stage_tiles(const Piece& piece) {
     const int end = pooled_end(piece), count = end - piece.tiles.begin;
-    if (Config::kDequantises && count > 0) {
-      if (warp_ == 1) queries_.load(piece);
-      if (warp_ == 2) {
-        if constexpr (Config::kDequantises) load_pooled(piece, end);
-      } else {
-        k_at_.advance(count), v_at_.advance(count);
-      }
+    if constexpr (Config::kDequantises) {
+      if (count > 0 && warp_ == 1) queries_.load(piece);
+      if (count > 0 && warp_ == 2)
+        load_pooled<Operand::kKeys>(piece, end, shared_.k, shared_.k_ring, k_at_);
+      if (count > 0 && warp_ == 3)
+        load_pooled<Operand::kValues>(piece, end, shared_.v, shared_.v_ring, v_at_);
+      k_at_.advance(count), v_at_.advance(count);
     }
     if (end == piece.tiles.end) return warp_ == 0 ? await_claim(piece) : void();
     // A warp that ran far ahead could not tell one phase of a ring from another.
