@@ -39,10 +39,13 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   using ValueCopy =
       TileCopy<T, Format, Variant::kPaged, kKeys, kDepth, kWarps, Operand::kValues, Source>;
 
-  // Scores and sums may take 192 registers. That leaves too few to dequantise, or for Blackwell's
-  // ptxas, and a tile is then taken in two steps.
+  // Whether most tiles are copied as they are, with none of the guards' branches.
+  static constexpr bool kLean = Variant::kPaged && !kQuantised<Format>;
+
+  // Scores and sums may take 192 registers. That leaves too few for any other copy, or for
+  // Blackwell's ptxas, and a tile is then taken in two steps.
   static constexpr bool kHalved =
-      kWarpTiles * (kKeys + kColumns) / 2 > 160 && (kQuantised<Format> || ptx::kBlackwell);
+      kWarpTiles * (kKeys + kColumns) / 2 > 160 && (!kLean || ptx::kBlackwell);
   static constexpr int kStepKeys = kKeys >> kHalved;
   static constexpr int kScores = kWarpTiles * kStepKeys / 2, kSums = kWarpTiles * kColumns / 2;
 
@@ -79,8 +82,6 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
     Softmax<Prefill, Fragment> softmax(params, piece, first_row);
     float sums[kSums] = {};
 
-    // Most pages need none of the guards that a copy has, nor their branches.
-    constexpr bool kLean = Variant::kPaged && !kQuantised<Format>;
     const bool usual = kLean && live_length(piece) == piece.keys.live.end &&
                        least(params.layer.head_size, params.layer.head_size_v) >= kDepth;
     bool whole = usual & pages.whole(piece, warp);

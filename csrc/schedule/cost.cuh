@@ -42,8 +42,9 @@ constexpr int split_d_tile(int rows, int keys, int columns, bool quantised) {
 // Starting and finishing a unit takes about as long as one tile.
 constexpr int kUnitTiles = 1;
 
-// A quantised tile's trip through the pool pays if this many units read it.
-constexpr int kDequantisingReaders = 8;
+// A quantised tile's trip through the pool pays if this many units read it. A unit that dequantises
+// for itself also starts later, by as much as it loses on two tiles.
+constexpr int kDequantisingReaders = 8, kUnpooledUnitTiles = 2;
 
 // What a step has for one phase.
 struct Work {

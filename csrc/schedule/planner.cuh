@@ -174,9 +174,8 @@ class Planner {
     const Tiling& tiling = layer_.prefill();
     const Range tiles = job_tiles(layer_, tiling, job), span = prefill_tiles(job);
     const int64_t units = int64_t(token_tiles(tiling, job)) * tiling.head_tiles;
-    const bool pays =
-        units * (span.begin + span.end) / 2 >= cost::kDequantisingReaders * tiles.size();
-    return pays ? tiles : Range{0, 0};
+    const int64_t reads = units * (span.begin + span.end) / 2 + units * cost::kUnpooledUnitTiles;
+    return reads >= cost::kDequantisingReaders * tiles.size() ? tiles : Range{0, 0};
   }
 
   // Deals out the room until it is full. A job's first tiles have the most readers.
