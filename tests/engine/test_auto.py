@@ -39,9 +39,9 @@ def choose(major=9, kind="CUDA", vllm="0.36.0", found=None, **options):
     ("options", "quire", "reason"),
     [
         ({}, True, "dry run"),
-        (dict(major=8), False, "except on Hopper"),
-        (dict(major=12), False, "except on Hopper"),
-        (dict(major=10), False, "except on Hopper"),
+        (dict(major=8), True, "dry run"),
+        (dict(major=12), True, "dry run"),
+        (dict(major=10), False, "datacentre Blackwell"),
         (dict(major=7), False, "compute capability 8.0"),
         (dict(kind="ROCM"), False, "NVIDIA GPU"),
         (dict(kind="CPU", major=None), False, "NVIDIA GPU"),
@@ -106,7 +106,7 @@ BF16 = "--dtype bfloat16"
             False,
             "a backend of their own (TRITON_ATTN serves 1)",
         ),
-        ("llama", f"{BF16} --kv-cache-dtype fp8", dict(major=10), False, "except on Hopper"),
+        ("llama", f"{BF16} --kv-cache-dtype fp8", dict(major=10), False, "datacentre Blackwell"),
         ("llama", f"{BF16} --kv-cache-dtype anchored", dict(major=10), True, "only Quire reads"),
         (
             "llama",

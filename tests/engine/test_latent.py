@@ -322,6 +322,12 @@ def dry_run(folder, options):
     return found.served, found.total, shapes, found.refusal
 
 
+@pytest.mark.parametrize("options", ["--dtype float16", "--kv-cache-dtype fp8_e4m3"])
+def test_a_model_that_would_lose_its_sinks_is_refused(on_cpu, tmp_path, options):
+    hf.HYV4Config(architectures=["HYV4ForCausalLM"]).save_pretrained(tmp_path)
+    assert "this model's sinks" in on_cpu(dry_run, tmp_path, options)[-1]
+
+
 def test_a_dry_run_has_the_latent_layer_and_its_prompts_and_no_indexer(on_cpu, tmp_path):
     config = hf.DeepseekV32Config(architectures=["DeepseekV32ForCausalLM"], num_hidden_layers=2)
     config.save_pretrained(tmp_path)

@@ -48,8 +48,8 @@ def slower_gpu() -> str:
         return "Quire's kernels need an NVIDIA GPU"
     if capability.major < 8:
         return "Quire's kernels need compute capability 8.0"
-    if capability.major != 9:  # The portable prefill kernel is slower than FlashAttention-2.
-        return "except on Hopper, its kernels are expected to be faster than Quire's"
+    if capability.major in (10, 11):  # The portable kernels do not use their tensor memory.
+        return "on datacentre Blackwell, its kernels are expected to be faster than Quire's"
     return ""
 
 

@@ -28,7 +28,7 @@ def attention_layers(config: VllmConfig) -> dict[str, Any]:
 
 
 def _attends(backend: Any) -> bool:
-    return not (backend.is_ssm() or backend.get_name().endswith("_INDEXER"))
+    return not (backend.is_ssm() or backend.get_name().endswith(("_INDEXER", "KPOOL_TAIL")))
 
 
 def _of_all_stages(items: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ from ..core.formats import NVFP4
 from ..core.spec import FP8_DTYPES
 from . import connectors, drafters
 from .coverage import attention_layers, require_a_layer
+from .latent.impl import LatentImpl
 from .layers import quire_layers
 
 
@@ -18,8 +19,16 @@ def check_config(config: VllmConfig) -> None:
 
 def check_layers(config: VllmConfig) -> None:
     require_a_layer(config)
+    check_sinks_are_kept(config)
     check_fp8_is_private(config)
     check_nvfp4_is_private(config)
+
+
+def check_sinks_are_kept(config: VllmConfig) -> None:
+    """HY V4 looks for a backend with sinks, and drops them if it finds none."""
+    sinks = getattr(config.model_config.hf_text_config, "learnable_sink", False)
+    if sinks and quire_layers(config, sort=LatentImpl):
+        raise ValueError("Quire does not support this model's sinks in latent attention")
 
 
 def check_scales(config: VllmConfig) -> None:
