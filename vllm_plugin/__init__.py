@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .core.errors import IndexFault as IndexFault
     from .core.spec import AttentionSpec as AttentionSpec
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "AttentionSpec": "core.spec",

@@ -20,23 +20,24 @@ IMAGES = dict(is_mm_prefix_lm=True)
 class Rig:
     """One layer and its builder, with a runner's persistent buffers and a full cache."""
 
-    def __init__(self, config, make, pool, **options):
+    def __init__(self, config, make, pool, place, **options):
         from vllm.utils.torch_utils import set_default_torch_dtype
 
-        with set_default_torch_dtype(torch.bfloat16):
+        with set_default_torch_dtype(torch.bfloat16), place:
             options |= dict(cache_config=config.cache_config, prefix="layers.0.attn")
             self.layer = make(HEADS, SIZE, SIZE**-0.5, num_kv_heads=KV_HEADS, **options)
         page = replace(self.layer.get_kv_cache_config(config).spec, block_size=PAGE)
         builder = self.layer.get_attn_backend().get_builder_cls()
-        self.builder = builder(page, [self.layer.layer_name], config, torch.device("cpu"))
+        self.builder = builder(page, [self.layer.layer_name], config, place)
         self.support = builder.get_cudagraph_support(config, page).name
         torch.manual_seed(0)
-        self.pool, pages = pool, REQUESTS * COLUMNS
-        self.offsets = torch.zeros(REQUESTS + 1, dtype=torch.int32)
-        self.lengths = torch.zeros(REQUESTS, dtype=torch.int32)
-        self.table = torch.randperm(pages, dtype=torch.int32).view(REQUESTS, COLUMNS)
-        self.q = torch.randn(TOKENS, HEADS, SIZE).bfloat16()
-        self.cache = torch.randn(pages, KV_HEADS, PAGE * pool, 2 * SIZE).bfloat16()
+        self.pool, self.place, pages = pool, place, REQUESTS * COLUMNS
+        with place:
+            self.offsets = torch.zeros(REQUESTS + 1, dtype=torch.int32)
+            self.lengths = torch.zeros(REQUESTS, dtype=torch.int32)
+            self.table = torch.randperm(pages, dtype=torch.int32).view(REQUESTS, COLUMNS)
+            self.q = torch.randn(TOKENS, HEADS, SIZE).bfloat16()
+            self.cache = torch.randn(pages, KV_HEADS, PAGE * pool, 2 * SIZE).bfloat16()
 
     def build(self, seqs, table=None, **fields):
         from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -46,15 +47,15 @@ class Rig:
         self.offsets[1:], self.lengths[:] = queries.cumsum(0), keys
         step = CommonAttentionMetadata(
             query_start_loc=self.offsets,
-            query_start_loc_cpu=self.offsets,
+            query_start_loc_cpu=self.offsets.cpu(),
             seq_lens=self.lengths,
-            seq_lens_cpu_upper_bound=self.lengths,
+            seq_lens_cpu_upper_bound=self.lengths.cpu(),
             num_reqs=REQUESTS,
             num_actual_tokens=int(queries.sum()),
             max_query_len=int(queries.max()),
             max_seq_len=int(keys.max()),
             block_table_tensor=self.table if table is None else table,
-            slot_mapping=torch.full((int(queries.sum()),), -1),
+            slot_mapping=torch.full((int(queries.sum()),), -1, device=self.place),
             **fields,
         )
         return self.builder.build(0, step)
@@ -68,16 +69,16 @@ class Rig:
 
     def check(self, metadata, sees, slopes=None):
         """`sees(request, position, keys)` says which of the keys one query sees."""
-        out, token = self.run(metadata), 0
+        out, token = self.run(metadata).cpu(), 0
         plain = dict(causal=False, window=(-1, -1), softcap=0, sinks=None, sqrt=True)
         for request, (queries, length) in enumerate(self.seqs):
             queries, length = queries * self.pool, length * self.pool
-            cached = self.cache[self.table[request]].transpose(1, 2).flatten(0, 1)
+            cached = self.cache[self.table[request]].transpose(1, 2).flatten(0, 1).cpu()
             for position in range(length - queries, length):
                 keys = cached[:length][sees(request, position, torch.arange(length))].double()
                 row = slice(token, token := token + 1)
                 expected, _, spread = oracle.attention(
-                    self.q[row].double(),
+                    self.q[row].double().cpu(),
                     *keys.chunk(2, -1),
                     scale=SIZE**-0.5,
                     slopes=slopes,
@@ -89,13 +90,15 @@ class Rig:
 
 @contextmanager
 def rig(folder, tier, fields=None, make=None, pool=1, **options):
-    """`fields` are added to the model's config, and `options` go to the layer."""
+    """`tier` is simulated, unless it is "gpu". `fields` are added to the model's config, and
+    `options` go to the layer."""
     from vllm import EngineArgs
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.models import registry
 
     from tests import simulator
+    from vllm_plugin.runtime.device import device_at
 
     arguments = dict(dtype="bfloat16", block_size=PAGE, max_num_seqs=REQUESTS, max_model_len=256)
     with mock.patch.object(registry, "_run_in_subprocess", lambda job: job()):
@@ -103,14 +106,14 @@ def rig(folder, tier, fields=None, make=None, pool=1, **options):
     model = config.model_config
     for name, value in (fields or {}).items():
         setattr(model.model_arch_config if name == "rswa_window" else model, name, value)
+    place = torch.device("cuda:0" if tier == "gpu" else "cpu")
     with (
         set_current_vllm_config(config),
         mock.patch.dict("os.environ", QUIRE_NO_FALLBACK="1" if tier else "0"),
-        simulator.installed(tier) if tier else nullcontext() as device,
+        simulator.installed(tier) if tier in TIERS[1:] else nullcontext(),
     ):
-        yield Rig(config, make or Attention, pool, **options)
-        if device:
-            device.raise_fault()
+        yield Rig(config, make or Attention, pool, place, **options)
+        device_at(place).raise_fault()
 
 
 @pytest.fixture
@@ -155,13 +158,12 @@ def test_a_layer_may_ignore_images(on_cpu, folder):
 
 
 def flags(folder, tier, window):
-    causal = torch.zeros(REQUESTS, dtype=torch.int32)
-
     def sees(request, position, keys):
         near = (position - keys).abs() < (window or 1000)
         return near & ((keys <= position) | (not causal[request]))
 
     with rig(folder, tier, dict(is_diffusion=True), per_layer_sliding_window=window) as layer:
+        causal = torch.zeros(REQUESTS, dtype=torch.int32, device=layer.place)
         graph = layer.build([(8, 8)] * 4, causal=causal)
         for chosen in ([1, 0, 1, 0], [0, 1, 0, 0]):
             causal[:] = torch.tensor(chosen)
@@ -188,7 +190,7 @@ def prompt_and_window(folder, tier):
         for seqs in (decodes, [(30, 200), (1, 71), (40, 60), (0, 0)]):
             table = layer.table.clone()
             table[0, 2:9] = 1 << 30  # Freed pages: reading one would be a fault.
-            metadata = layer.build(seqs, table, rswa_prefix_lens=prompts)
+            metadata = layer.build(seqs, table, rswa_prefix_lens=prompts.to(layer.place))
             layer.check(graph if seqs is decodes else metadata, sees)
             read += [plan.batch.seqused_k.tolist() for plan in metadata.plans.values()]
         return read

@@ -51,8 +51,8 @@ def dequantised(layer):
 def test_dequantised_tiles_against_the_oracle(tier, changes):
     layer = Layer(STEP.but(**changes), tier.place)
     layer.assert_right(*layer.run(tier))
-    drafts = {2} if layer.spec.num_heads > 128 else set()  # Each token then fills two tiles.
-    assert dequantised(layer).keys() == {1, 4} | drafts
+    short = {0, 2} if layer.spec.num_heads > 128 else set()  # Each token then fills two tiles.
+    assert dequantised(layer).keys() == {1, 4} | short
 
 
 @pytest.mark.parametrize("kv", [E4M3, NVFP4], ids=label)
