@@ -73,7 +73,9 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
  private:
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
-    const int warp = warp_id(), first_row = warp * 16 * kWarpTiles;
+    // What follows from warp_id() is kept in uniform registers, of which two steps need too many.
+    const int warp = kHalved ? opaque(threadIdx.x) / 32 : warp_id();
+    const int first_row = warp * 16 * kWarpTiles;
     typename KeyCopy::Pages pages(params, piece, piece.tiles.begin, warp);
     Mma::template fetch_queries<Variant::kMayGroup>(
         shared.q, params, piece, first_row,
