@@ -26,15 +26,20 @@ void bind_field(py::class_<Struct>& type, const char* name, Field Owner::* field
   }
 }
 
-// Of the struct that `S` names.
-#define FIELD(name) std::pair(#name, &S::name)
-
 template <class Struct, class... Fields>
 py::class_<Struct> bind_struct(py::module_& module, const char* name, Fields... fields) {
   py::class_<Struct> type(module, name, py::module_local());
   (bind_field(type, fields.first, fields.second), ...);
   return type;
 }
+
+// Binds a struct with these FIELDs. The result is its class, to which methods may be added.
+#define BIND_STRUCT(module, Struct, ...)                     \
+  [&] {                                                      \
+    using Bound = Struct;                                    \
+    return bind_struct<Bound>(module, #Struct, __VA_ARGS__); \
+  }()
+#define FIELD(name) std::pair(#name, &Bound::name)
 
 void bind_schedule(py::module_& module);
 

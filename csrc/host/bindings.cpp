@@ -18,81 +18,50 @@ void bind_params(py::module_& m) {
   py::enum_<Phase>(m, "Phase", py::module_local())
       .value("prefill", kPrefill)
       .value("decode", kDecode);
-  {
-    using S = View;
-    bind_struct<S>(m, "View", FIELD(page_stride), FIELD(token_stride), FIELD(head_stride));
-  }
-  {
-    using S = Factors;
-    bind_struct<S>(m, "Factors", FIELD(request_stride), FIELD(head_stride));
-  }
-  {
-    using S = BlockTable;
-    bind_struct<S>(m, "BlockTable", FIELD(data), FIELD(stride), FIELD(width));
-  }
-  {
-    using S = Tiling;
-    bind_struct<S>(m, "Tiling", FIELD(rows), FIELD(keys), FIELD(tokens), FIELD(head_tiles),
-                   FIELD(parts), FIELD(blocks_per_sm), FIELD(blocks), FIELD(paired),
-                   FIELD(dequantised_bytes), FIELD(first_slot), FIELD(slots), FIELD(heads),
-                   FIELD(skim));
-  }
-  {
-    using S = Skimming;
-    bind_struct<S>(m, "Skimming", FIELD(threshold), FIELD(tokens));
-  }
-  {
-    using S = Cache;
-    bind_struct<S>(m, "Cache", FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(k_fine),
-                   FIELD(anchors), FIELD(pages), FIELD(page_size));
-  }
-  {
-    using S = Layer;
-    bind_struct<S>(m, "Layer", FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),
-                   FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(tma),
-                   FIELD(invariant), FIELD(shares), FIELD(dequantises), FIELD(first_pooled),
-                   FIELD(pool_floats), FIELD(skims), FIELD(always_skims), FIELD(reuse_keys),
-                   FIELD(skim_floats), FIELD(signature))
-        .def(py::init())
-        .def_property_readonly("prefill", &S::prefill)
-        .def_property_readonly("decode", &S::decode)
-        .def("add_phase",
-             [](Layer& layer, int kernel, int device, int sm_count, bool long_queries,
-                float threshold) {
-               add_phase(Context(device, 0), layer, compiled_kernels().at(kernel), sm_count,
-                         long_queries, threshold);
-             })
-        .def("lay_out",
-             [](Layer& layer, int limit, int tokens, int keys) {
-               lay_out_sums(layer, limit, keys), lay_out_skimming(layer, tokens, keys),
-                   Schedule::lay_out(layer);
-             })
-        .def("could_share", &cost::could_share)
-        .def("list_bytes", &Schedule::list_bytes);
-  }
-  {
-    using S = PlanParams;
-    bind_struct<S>(m, "PlanParams", FIELD(header), FIELD(lists), FIELD(requests), FIELD(launched),
-                   FIELD(table), FIELD(cu_seqlens_q), FIELD(cu_seqlens_k), FIELD(seqused_k),
-                   FIELD(page_limit), FIELD(max_seqlen_q), FIELD(max_splits), FIELD(sm_budget),
-                   FIELD(key_counts))
-        .def(py::init(&for_layer<S>));
-  }
-  {
-    using S = AttentionParams;
-    bind_struct<S>(m, "AttentionParams", FIELD(requests), FIELD(table), FIELD(tokens), FIELD(q),
-                   FIELD(q_v), FIELD(out), FIELD(cache), FIELD(softmax_scale), FIELD(softcap),
-                   FIELD(q_descale), FIELD(k_descale), FIELD(v_descale), FIELD(alibi_slopes),
-                   FIELD(float_sinks), FIELD(alibi_sqrt), FIELD(seed), FIELD(skim_counts))
-        .def(py::init(&for_layer<S>));
-  }
-  {
-    using S = WriteParams;
-    bind_struct<S>(m, "WriteParams", FIELD(key), FIELD(value), FIELD(cache), FIELD(tokens),
-                   FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v), FIELD(k_scale),
-                   FIELD(v_scale), FIELD(narrow_slots))
-        .def(py::init());
-  }
+  BIND_STRUCT(m, View, FIELD(page_stride), FIELD(token_stride), FIELD(head_stride));
+  BIND_STRUCT(m, Factors, FIELD(request_stride), FIELD(head_stride));
+  BIND_STRUCT(m, BlockTable, FIELD(data), FIELD(stride), FIELD(width));
+  BIND_STRUCT(m, Tiling, FIELD(rows), FIELD(keys), FIELD(tokens), FIELD(head_tiles), FIELD(parts),
+              FIELD(blocks_per_sm), FIELD(blocks), FIELD(paired), FIELD(dequantised_bytes),
+              FIELD(first_slot), FIELD(slots), FIELD(heads), FIELD(skim));
+  BIND_STRUCT(m, Skimming, FIELD(threshold), FIELD(tokens));
+  BIND_STRUCT(m, Cache, FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(k_fine),
+              FIELD(anchors), FIELD(pages), FIELD(page_size));
+  BIND_STRUCT(m, Layer, FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),
+              FIELD(block_size), FIELD(left), FIELD(right), FIELD(fp16), FIELD(tma),
+              FIELD(invariant), FIELD(shares), FIELD(dequantises), FIELD(first_pooled),
+              FIELD(pool_floats), FIELD(skims), FIELD(always_skims), FIELD(reuse_keys),
+              FIELD(skim_floats), FIELD(signature))
+      .def(py::init())
+      .def_property_readonly("prefill", &Layer::prefill)
+      .def_property_readonly("decode", &Layer::decode)
+      .def("add_phase",
+           [](Layer& layer, int kernel, int device, int sm_count, bool long_queries,
+              float threshold) {
+             add_phase(Context(device, 0), layer, compiled_kernels().at(kernel), sm_count,
+                       long_queries, threshold);
+           })
+      .def("lay_out",
+           [](Layer& layer, int limit, int tokens, int keys) {
+             lay_out_sums(layer, limit, keys), lay_out_skimming(layer, tokens, keys),
+                 Schedule::lay_out(layer);
+           })
+      .def("could_share", &cost::could_share)
+      .def("list_bytes", &Schedule::list_bytes);
+  BIND_STRUCT(m, PlanParams, FIELD(header), FIELD(lists), FIELD(requests), FIELD(launched),
+              FIELD(table), FIELD(cu_seqlens_q), FIELD(cu_seqlens_k), FIELD(seqused_k),
+              FIELD(page_limit), FIELD(max_seqlen_q), FIELD(max_splits), FIELD(sm_budget),
+              FIELD(key_counts))
+      .def(py::init(&for_layer<PlanParams>));
+  BIND_STRUCT(m, AttentionParams, FIELD(requests), FIELD(table), FIELD(tokens), FIELD(q),
+              FIELD(q_v), FIELD(out), FIELD(cache), FIELD(softmax_scale), FIELD(softcap),
+              FIELD(q_descale), FIELD(k_descale), FIELD(v_descale), FIELD(alibi_slopes),
+              FIELD(float_sinks), FIELD(alibi_sqrt), FIELD(seed), FIELD(skim_counts))
+      .def(py::init(&for_layer<AttentionParams>));
+  BIND_STRUCT(m, WriteParams, FIELD(key), FIELD(value), FIELD(cache), FIELD(tokens),
+              FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v), FIELD(k_scale), FIELD(v_scale),
+              FIELD(narrow_slots))
+      .def(py::init());
 }
 
 // The layers of a step share their parameters, but for the tensors' addresses. Python asks for the

@@ -54,53 +54,22 @@ py::list skimmed_units(const Layer& layer, Phase phase, const Job& job) {
 }  // namespace
 
 void bind_schedule(py::module_& m) {
-  {
-    using S = Range;
-    bind_struct<S>(m, "Range", FIELD(begin), FIELD(end));
-  }
-  {
-    using S = Token;
-    bind_struct<S>(m, "Token", FIELD(request), FIELD(row), FIELD(position), FIELD(sums),
-                   FIELD(parts));
-  }
-  {
-    using S = Rows;
-    bind_struct<S>(m, "Rows", FIELD(first), FIELD(tokens), FIELD(listed))
-        .def_property_readonly("grouped", &S::grouped);
-  }
-  {
-    using S = Span;
-    bind_struct<S>(m, "Span", FIELD(live));
-  }
-  {
-    using S = Job;
-    bind_struct<S>(m, "Job", FIELD(rows), FIELD(keys), FIELD(splits), FIELD(slots_before),
-                   FIELD(dequantised), FIELD(start), FIELD(skimmed));
-  }
-  {
-    using S = Cut;
-    bind_struct<S>(m, "Cut", FIELD(place), FIELD(unit), FIELD(tile));
-  }
-  {
-    using S = Run;
-    bind_struct<S>(m, "Run", FIELD(begin), FIELD(end), FIELD(first_slot), FIELD(teams))
-        .def_property_readonly("empty", [](const S& run) { return run.begin.same_tile(run.end); });
-  }
-  {
-    using S = SplitUnit;
-    bind_struct<S>(m, "SplitUnit", FIELD(job), FIELD(unit), FIELD(slots));
-  }
-  {
-    using S = MemberToken;
-    bind_struct<S>(m, "MemberToken", FIELD(token));
-  }
-  {
-    using S = Header;
-    bind_struct<S>(m, "Header", FIELD(requests), FIELD(tokens), FIELD(prefill_blocks),
-                   FIELD(prefill_pieces))
-        .def_property_readonly("prefill_slots", [](const S& h) { return h.slots[kPrefill]; })
-        .def_property_readonly("decode_slots", [](const S& h) { return h.slots[kDecode]; });
-  }
+  BIND_STRUCT(m, Range, FIELD(begin), FIELD(end));
+  BIND_STRUCT(m, Token, FIELD(request), FIELD(row), FIELD(position), FIELD(sums), FIELD(parts));
+  BIND_STRUCT(m, Rows, FIELD(first), FIELD(tokens), FIELD(listed))
+      .def_property_readonly("grouped", &Rows::grouped);
+  BIND_STRUCT(m, Span, FIELD(live));
+  BIND_STRUCT(m, Job, FIELD(rows), FIELD(keys), FIELD(splits), FIELD(slots_before),
+              FIELD(dequantised), FIELD(start), FIELD(skimmed));
+  BIND_STRUCT(m, Cut, FIELD(place), FIELD(unit), FIELD(tile));
+  BIND_STRUCT(m, Run, FIELD(begin), FIELD(end), FIELD(first_slot), FIELD(teams))
+      .def_property_readonly("empty", [](const Run& run) { return run.begin.same_tile(run.end); });
+  BIND_STRUCT(m, SplitUnit, FIELD(job), FIELD(unit), FIELD(slots));
+  BIND_STRUCT(m, MemberToken, FIELD(token));
+  BIND_STRUCT(m, Header, FIELD(requests), FIELD(tokens), FIELD(prefill_blocks),
+              FIELD(prefill_pieces))
+      .def_property_readonly("prefill_slots", [](const Header& h) { return h.slots[kPrefill]; })
+      .def_property_readonly("decode_slots", [](const Header& h) { return h.slots[kDecode]; });
   m.def("read_schedule", &read_schedule);
   m.def("skimmed_units", &skimmed_units);
 }
