@@ -19,9 +19,7 @@ void launch_write(const Context& context, const WriteParams& params, const std::
 const void* probe_kernel();
 
 // Once for each device, which must be the current one.
-void prepare_plan();
-void prepare_choice();
-void prepare_merge();
+void prepare_common_kernels();
 
 struct Kernel {
   Phase phase;

@@ -23,7 +23,7 @@ int64_t launches = 0;
 DeviceState make_state() {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe_kernel()), "find the kernels");
-  prepare_plan(), prepare_choice(), prepare_merge();
+  prepare_common_kernels();
   // The first call may come during a graph capture, which forbids allocation unless relaxed.
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode), "relax the capture mode");
@@ -48,11 +48,6 @@ void check(cudaError_t status, const char* action) {
   cudaGetLastError();
   throw std::runtime_error(std::string("Quire could not ") + action + ": " +
                            cudaGetErrorString(status));
-}
-
-void share_sms(const void* kernel) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100),
-        "set a kernel's share of L1");
 }
 
 bool has_code_for(int device) {

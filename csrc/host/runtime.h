@@ -9,10 +9,6 @@ namespace quire {
 
 void check(cudaError_t status, const char* action);
 
-// An SM changes its split of L1 and shared memory only when idle. This lets a small kernel's blocks
-// share one with a large one's.
-void share_sms(const void* kernel);
-
 bool has_code_for(int device);
 
 // The first fault since the last call, if a kernel has finished writing one.
