@@ -174,7 +174,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("kernels", [] {
     py::list kernels;
     for (const Kernel& k : compiled_kernels()) {
-      kernels.append(py::make_tuple(k.kind, k.tier, k.fields, k.dtypes, k.columns));
+      kernels.append(py::make_tuple(k.kind, k.tier, k.fields, k.dtypes, int(k.tiling.columns)));
     }
     return kernels;
   });

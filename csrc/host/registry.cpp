@@ -9,10 +9,10 @@ namespace {
 // matters while a request fits one tile. Longer ones also want 7 rows of 8 in use.
 // A skimmed prompt's tile needs enough tokens to sample from.
 int heads_per_tile(const Kernel& kernel, int group, bool long_queries, bool skims) {
-  int heads =
-      least(group, skims && kernel.phase == kPrefill ? kernel.rows / kSampleStride : kernel.rows);
+  const int rows = kernel.tiling.rows;
+  int heads = least(group, skims && kernel.phase == kPrefill ? rows / kSampleStride : rows);
   const auto wasteful = [&] {
-    return 8 * (kernel.rows / heads) * group < 7 * ceil_div(group, heads) * kernel.rows;
+    return 8 * (rows / heads) * group < 7 * ceil_div(group, heads) * rows;
   };
   while (kernel.phase == kPrefill && long_queries && wasteful()) --heads;
   return heads;
@@ -36,7 +36,7 @@ Skimming skimming(const Context& context, const Layer& layer, const Kernel& kern
   if (kernel.phase == kPrefill && tokens < kSampleStride) return {};
   return {.threshold = threshold,
           .tokens = Divisor(kernel.phase == kPrefill ? tokens : 0),
-          .tiles = cost::chosen_tiles(kernel.phase, threshold, kernel.keys),
+          .tiles = cost::chosen_tiles(kernel.phase, threshold, kernel.tiling.keys),
           .rows = kernel.estimate.rows,
           .blocks = prepare(context, kernel.estimate) * sm_count};
 }
@@ -54,21 +54,14 @@ void add_phase(const Context& context, Layer& layer, const Kernel& kernel, int s
   const int group = layer.heads / layer.kv_heads,
             heads = heads_per_tile(kernel, group, long_queries, skims);
   const int resident = context.prepare(kernel.function, kernel.threads, kernel.shared_bytes);
-  const int blocks_per_sm = least(resident, most(1, kMaxBlocks / sm_count));
   Tiling& tiling = layer.phases[kernel.phase];
-  tiling = {.rows = kernel.rows,
-            .columns = Divisor(kernel.columns),
-            .keys = Divisor(kernel.keys),
-            .heads = Divisor(heads),
-            .tokens = Divisor(kernel.rows / heads),
-            .head_tiles = Divisor(ceil_div(group, heads)),
-            .parts = Divisor(ceil_div(layer.head_size_v, kernel.columns)),
-            .blocks_per_sm = blocks_per_sm,
-            .blocks = kMaxBlocks,
-            .tile_cycles = kernel.tile_cycles,
-            .confined = kernel.confined,
-            .paired = kernel.paired,
-            .dequantised_bytes = kernel.dequantised_bytes};
+  tiling = kernel.tiling;
+  tiling.heads = Divisor(heads);
+  tiling.tokens = Divisor(tiling.rows / heads);
+  tiling.head_tiles = Divisor(ceil_div(group, heads));
+  tiling.parts = Divisor(ceil_div(layer.head_size_v, tiling.columns));
+  tiling.blocks_per_sm = least(resident, most(1, kMaxBlocks / sm_count));
+  tiling.blocks = kMaxBlocks;  // The bound that `blocks_on` keeps to.
   tiling.blocks = blocks_on(tiling, sm_count);
   if (kernel.dequantise.function) prepare(context, kernel.dequantise);
   if (skims) tiling.skim = skimming(context, layer, kernel, sm_count, threshold);

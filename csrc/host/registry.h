@@ -26,10 +26,7 @@ struct Kernel {
   std::string kind, tier;   // The kind names its config file.
   std::vector<int> fields;  // Its config line.
   std::string dtypes;       // Its entry of QUIRE_DTYPES.
-  int rows, keys, columns;  // Of its tile.
-  int tile_cycles;
-  bool confined, paired;
-  int dequantised_bytes;
+  Tiling tiling;            // Only what depends on neither the layer nor the GPU.
   int threads, shared_bytes;
   const void* function;
   void (*launch)(const Context&, const AttentionParams&);
