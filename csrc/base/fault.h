@@ -6,22 +6,12 @@
 
 namespace quire {
 
-// Each kind, and its name in Python.
-#define QUIRE_FAULT_KINDS(KIND)      \
-  KIND(kBlockId, "block_id")         \
-  KIND(kKvLength, "kv_length")       \
-  KIND(kQueryOffset, "cu_seqlens_q") \
-  KIND(kKeyOffset, "cu_seqlens_k")   \
-  KIND(kQueryLength, "query_length") \
-  KIND(kSlot, "slot")                \
-  KIND(kPlan, "plan")
+enum class FaultKind { kBlockId, kKvLength, kQueryOffset, kKeyOffset, kQueryLength, kSlot, kPlan };
 
-#define QUIRE_ENUMERATOR(enumerator, name) enumerator,
-#define QUIRE_NAME(enumerator, name) name,
-enum class FaultKind { QUIRE_FAULT_KINDS(QUIRE_ENUMERATOR) };
-inline constexpr const char* kFaultNames[] = {QUIRE_FAULT_KINDS(QUIRE_NAME)};
-#undef QUIRE_ENUMERATOR
-#undef QUIRE_NAME
+// Their names in Python, in the same order.
+inline constexpr const char* kFaultNames[] = {
+    "block_id", "kv_length", "cu_seqlens_q", "cu_seqlens_k", "query_length", "slot", "plan"};
+static_assert(sizeof(kFaultNames) / sizeof(*kFaultNames) == int(FaultKind::kPlan) + 1);
 
 struct FaultRecord {
   enum State { kFree, kClaimed, kWritten };
