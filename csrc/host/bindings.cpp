@@ -21,10 +21,9 @@ void bind_params(py::module_& m) {
   BIND_STRUCT(m, View, FIELD(page_stride), FIELD(token_stride), FIELD(head_stride));
   BIND_STRUCT(m, Factors, FIELD(request_stride), FIELD(head_stride));
   BIND_STRUCT(m, BlockTable, FIELD(data), FIELD(stride), FIELD(width));
-  BIND_STRUCT(m, Tiling, FIELD(rows), FIELD(keys), FIELD(tokens), FIELD(head_tiles), FIELD(parts),
+  BIND_STRUCT(m, Tiling, FIELD(keys), FIELD(tokens), FIELD(head_tiles), FIELD(parts),
               FIELD(blocks_per_sm), FIELD(blocks), FIELD(paired), FIELD(dequantised_bytes),
-              FIELD(first_slot), FIELD(slots), FIELD(heads), FIELD(skim));
-  BIND_STRUCT(m, Skimming, FIELD(threshold), FIELD(tokens));
+              FIELD(first_slot), FIELD(slots));
   BIND_STRUCT(m, Cache, FIELD(k), FIELD(v), FIELD(k_scales), FIELD(v_scales), FIELD(k_fine),
               FIELD(anchors), FIELD(pages), FIELD(page_size));
   BIND_STRUCT(m, Layer, FIELD(heads), FIELD(kv_heads), FIELD(head_size), FIELD(head_size_v),

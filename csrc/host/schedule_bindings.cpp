@@ -55,7 +55,7 @@ py::list skimmed_units(const Layer& layer, Phase phase, const Job& job) {
 
 void bind_schedule(py::module_& m) {
   BIND_STRUCT(m, Range, FIELD(begin), FIELD(end));
-  BIND_STRUCT(m, Token, FIELD(request), FIELD(row), FIELD(position), FIELD(sums), FIELD(parts));
+  BIND_STRUCT(m, Token, FIELD(request), FIELD(position), FIELD(sums), FIELD(parts));
   BIND_STRUCT(m, Rows, FIELD(first), FIELD(tokens), FIELD(listed))
       .def_property_readonly("grouped", &Rows::grouped);
   BIND_STRUCT(m, Span, FIELD(live));
@@ -66,8 +66,7 @@ void bind_schedule(py::module_& m) {
       .def_property_readonly("empty", [](const Run& run) { return run.begin.same_tile(run.end); });
   BIND_STRUCT(m, SplitUnit, FIELD(job), FIELD(unit), FIELD(slots));
   BIND_STRUCT(m, MemberToken, FIELD(token));
-  BIND_STRUCT(m, Header, FIELD(requests), FIELD(tokens), FIELD(prefill_blocks),
-              FIELD(prefill_pieces))
+  BIND_STRUCT(m, Header, FIELD(prefill_blocks), FIELD(prefill_pieces))
       .def_property_readonly("prefill_slots", [](const Header& h) { return h.slots[kPrefill]; })
       .def_property_readonly("decode_slots", [](const Header& h) { return h.slots[kDecode]; });
   m.def("read_schedule", &read_schedule);
