@@ -13,6 +13,8 @@ template <class Queries, class Row>
 QUIRE_DEVICE void multiply_block(float* products, const Queries& queries, int block, Row row) {
   QUIRE_UNROLL
   for (int quarter = 0; quarter < 4; ++quarter) {
+    // Or ptxas loads a tall tile's queries all at once, into registers that it does not have.
+    if constexpr (Queries::kTiles == 4) __syncwarp();
     const uint2 upper = row(quarter, 0), lower = row(quarter, 1);
     QUIRE_UNROLL
     for (int tile = 0; tile < Queries::kTiles; ++tile) {
