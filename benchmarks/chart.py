@@ -119,7 +119,7 @@ def draw_engine(rows: Sequence[scores.Row], caption: str) -> Figure:
     for row in rows:
         first, *others = scores.engines([row])
         over = "" if first == DEFAULT else f"\nover {figures.label(first)}"
-        ticks[y + (len(others) - 1) / 2] = row["load"] + over
+        ticks[y + (len(others) - 1) / 2] = figures.TITLES.get(row["load"], row["load"]) + over
         for name in others:
             bars.setdefault(name, {})[y] = scores.ratio(row, name, first) or 0
             y += 1

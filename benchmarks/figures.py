@@ -66,6 +66,7 @@ _LOADS = {
     "chat": "A chat mix that shares nothing",
     "one": "One request",
 }
+TITLES = _TRACES | _LOADS
 _UNMEASURED = "Not measured."
 
 
@@ -273,7 +274,7 @@ def engine_headline(files: Files) -> str:
         text += " A dash was not measured."
     lines = [
         [
-            (_TRACES | _LOADS).get(row["load"], f"`{row['load']}`"),
+            TITLES.get(row["load"], f"`{row['load']}`"),
             f"{row['engines'][DEFAULT]['tokens_per_s']:,.0f}",
             *(_times(scores.ratio(row, name, DEFAULT)) for name in others),
         ]

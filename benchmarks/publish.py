@@ -11,6 +11,7 @@ from pathlib import Path
 
 import chart
 import figures
+from loads import CONTESTS
 
 from vllm_plugin.tools.bench.output import describe
 
@@ -38,8 +39,8 @@ def pages(root: Path, files: figures.Files) -> dict[Path, bytes]:
 
 
 def charts(root: Path, files: figures.Files) -> dict[Path, bytes]:
-    machine = files[figures.TRACES]["machine"]
-    loads = chart.draw_engine(figures.headline_rows(files), describe(machine))
+    traces = [row for row in figures.headline_rows(files) if row["load"] not in CONTESTS]
+    loads = chart.draw_engine(traces, describe(files[figures.TRACES]["machine"]))
     return {
         root / "docs/speed.svg": chart.image(chart.draw(files[figures.KERNELS]), "svg"),
         root / "docs/engine.svg": chart.image(loads, "svg"),
