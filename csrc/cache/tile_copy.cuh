@@ -114,7 +114,8 @@ struct TileCopy {
   // The swizzle repeats after eight rows and chunks. Spelled out, most addresses are constants.
   template <class From>
   static QUIRE_DEVICE void copy_rows(const From& source, Target& tile, int strip) {
-    copy_strip<Format, kColumns>(source, lane_id(), [&](unsigned row, unsigned chunk) {
+    const int lane = kPaged ? lane_id() : fresh_lane_id();  // Without pages, registers are short.
+    copy_strip<Format, kColumns>(source, lane, [&](unsigned row, unsigned chunk) {
       return tile.chunk(row % 8, chunk % 8) +
              8 * (chunk / 8 * kKeys + row / 8 * 8 + strip * kStripKeys);
     });

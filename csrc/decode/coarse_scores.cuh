@@ -48,6 +48,8 @@ class CoarseScorer {
         auto& strip = page.strips[s];
         const Codes upper = strip.coarse_codes(lane / 4, block, lane % 4),
                     lower = strip.coarse_codes(lane / 4 + 8, block, lane % 4);
+        // Or Blackwell's ptxas loads later strips early, into registers that it does not have.
+        if constexpr (ptx::kBlackwell && kTiles * kBlocks == 8) __syncwarp();
         float of_levels[kScores];
         QUIRE_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {

@@ -39,8 +39,9 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
   // Launches overlap, and blocks settle wherever there is room. With a third of an H100 SM's shared
   // memory each, every SM gets two. A third block would at times find only gaps, and run late.
   static constexpr int kSharedBytes = most<int>(sizeof(Shared), 76 * 1024);
-  // Blackwell's code needs a few more registers, which two blocks of six warps can have.
-  static constexpr int kRegisters = !Policy::kLean                      ? 255
+  // Blackwell's code needs a few more registers, which two blocks of six warps can have. Allowed
+  // all 255, its ptxas lifts values into a few too many.
+  static constexpr int kRegisters = !Policy::kLean                      ? 255 - ptx::kBlackwell
                                     : ptx::kBlackwell && kThreads < 256 ? 144
                                                                         : 128;
 

@@ -23,8 +23,9 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
   // Two row tiles to a warp halve the reads of K and V, where registers allow.
   static constexpr int kWarpTiles = kDepth <= 128 ? 2 : 1;
   static constexpr int kWarps = 4, kThreads = 32 * kWarps, kRows = 16 * kWarpTiles * kWarps;
+  // Shared memory limits wide rows' tiles, and registers a quantised one's with two open edges.
   static constexpr int kKeys = kDepth > 256         ? 16
-                               : kQuantised<Format> ? (kDepth <= 192 ? 64 : 32)
+                               : kQuantised<Format> ? (kDepth <= 192 && Variant::kCausal ? 64 : 32)
                                                     : (kDepth == 64 ? 128 : 64);
   static constexpr int kTileCycles =
       cost::portable_tile(kRows, kKeys, kDepth + kColumns, kQuantised<Format>);

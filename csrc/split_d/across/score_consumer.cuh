@@ -101,6 +101,8 @@ class ScoreConsumer {
 
   // Each 64 columns are dequantised while those before them are multiplied.
   QUIRE_DEVICE void score_fp8(float (&scores)[kScores]) {
+    // Beside the scaled parts' scores, there are no registers to load the rotary part early.
+    constexpr int kEarlyColumns = Config::kScaled ? Config::kColumns : Config::kDepth;
     const Descriptor q(shared_.q, 0);
     float unscaled[kSets][kScores];
     uint32_t operands[2][4][4];
@@ -119,8 +121,9 @@ class ScoreConsumer {
       const bool apart = Config::kScaled && part < kSets;
       auto& keys = operands[d / 64 % 2];
       if (d >= 128) ptx::await_products<1>();
+      if (d == kEarlyColumns) load(d);
       d < Config::kColumns ? latent.dequantise(keys) : rotary.dequantise(keys);
-      if (d < Config::kColumns) load(d + 64);
+      if (d + 64 < kEarlyColumns) load(d + 64);
       ptx::begin_products();
       QUIRE_UNROLL
       for (int step = 0; step < 4; ++step) {
