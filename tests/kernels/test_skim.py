@@ -235,8 +235,8 @@ def test_only_requests_that_gain_are_skimmed_and_they_are_counted(tier):
 
 
 def test_the_functions_skim_a_long_request_unasked(tier, monkeypatch):
-    keys = tier.size(130_000, 60_000)
-    layer = Layer(Case([(1, keys)], (8, tier.size(8, 2)), 64, kv=SKIM, block_size=64), tier.place)
+    keys, kv_heads = (400_000, 8) if tier.gpu else (60_000, 2)  # Less would not be worth it there.
+    layer = Layer(Case([(1, keys)], (8, kv_heads), 64, kv=SKIM, block_size=64), tier.place)
     with tier.serving():
         skimmed = flash_attn_varlen_func(**layer.flash_arguments())
         monkeypatch.setenv("QUIRE_SKIM", " 0 ")

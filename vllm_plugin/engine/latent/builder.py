@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from ...api.attention import Plan
-from ...runtime.device import device_at
+from ...runtime.device import Device, device_at
 from .. import coverage
 from ..layers import quire_layers
 from ..metadata import ragged_decode_bound
@@ -23,10 +23,18 @@ if TYPE_CHECKING:
 else:
     Common = object
 
-# Queries up to this long attend to the latent rows as they are. For one key and head, that takes
-# 1,088 products a query, against 320 after the 131,072 that expand the row. The two meet at 170
-# queries, and near 40 if the latent kernel's narrow tiles reach a third of prefill's rate.
-LATENT_QUERIES = 32
+
+def latent_queries(device: Device, quantised: bool) -> int:
+    """Queries up to this long attend to the latent rows as they are.
+
+    For one key and head, that takes 1,088 products a query, against 320 after the 131,072 that
+    expand the row. The two meet at 170 queries, and near 40 with the portable kernel's narrow
+    tiles. But expanding also takes a dozen launches a layer, and a merge of the whole step's
+    output. So Hopper's limits are those of vLLM's own backends there.
+    """
+    if not any(kernel.tier == "hopper" for kernel in device.kernels):
+        return 32
+    return 128 if quantised else 512
 
 
 class LatentBuilder(Common):
@@ -48,9 +56,10 @@ class LatentBuilder(Common):
         ranks = self.impl.dcp_world_size
         self.context = ContextGuard(layers[0], block_size * ranks, device)
         self.supports_draft_decode_metadata_update = ranks == 1
+        place = device_at(torch.empty(0, device=device).device)
         # A list needs no causal edge, which cannot be drawn through one rank's share of the keys.
         self._init_reorder_batch_threshold(
-            LATENT_QUERIES,
+            32 if self.impl.is_sparse else latent_queries(place, self.impl.quantised),
             supports_spec_as_decode=True,
             supports_dcp_with_varlen=self.impl.is_sparse,
         )
@@ -62,7 +71,7 @@ class LatentBuilder(Common):
                 *(spec for causal, spec in self.specs.items() if causal or both),
                 *(prompts.specs if isinstance(prompts, QuirePrefill) else ()),
             )
-            layer.impl.device = device_at(torch.empty(0, device=device).device)
+            layer.impl.device = place
             layer.impl.reserved = None
         size = self.impl.workspace_size(block_size, device)
         self.planner = Planner(self.impl, size, self.impl.max_requests, device)
