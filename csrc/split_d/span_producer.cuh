@@ -63,8 +63,10 @@ class SpanProducer {
                                bool read_once) const {
     const bool values = (slabs.begin < kSideSlabs) == Config::kLatent;
     __syncwarp();
-#pragma unroll 1
-    for (int slab = slabs.begin; slab < slabs.end && row < kKeys; ++slab) {
+    QUIRE_UNROLL
+    for (int i = 0; i < kPartSlabs; ++i) {
+      const int slab = slabs.begin + i;
+      if (slab >= slabs.end || row >= kKeys) break;
       copy(shared_.rows[at_.stage].slabs[slab][row], values ? maps_.v : maps_.k, landed,
            ptx::Corner{slab % kSideSlabs * 64, from.head, from.token, from.page}, read_once);
     }

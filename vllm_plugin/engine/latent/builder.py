@@ -24,17 +24,17 @@ else:
     Common = object
 
 
-def latent_queries(device: Device, quantised: bool) -> int:
+def latent_queries(impl: LatentImpl, device: Device) -> int:
     """Queries up to this long attend to the latent rows as they are.
 
     For one key and head, that takes 1,088 products a query, against 320 after the 131,072 that
     expand the row. The two meet at 170 queries, and near 40 with the portable kernel's narrow
     tiles. But expanding also takes a dozen launches a layer, and a merge of the whole step's
-    output. So Hopper's limits are those of vLLM's own backends there.
+    output. So on Hopper a dense layer has the limits of vLLM's own backends.
     """
-    if not any(kernel.tier == "hopper" for kernel in device.kernels):
+    if impl.is_sparse or not device.hopper:
         return 32
-    return 128 if quantised else 512
+    return 128 if impl.quantised else 512
 
 
 class LatentBuilder(Common):
@@ -59,7 +59,7 @@ class LatentBuilder(Common):
         place = device_at(torch.empty(0, device=device).device)
         # A list needs no causal edge, which cannot be drawn through one rank's share of the keys.
         self._init_reorder_batch_threshold(
-            32 if self.impl.is_sparse else latent_queries(place, self.impl.quantised),
+            latent_queries(self.impl, place),
             supports_spec_as_decode=True,
             supports_dcp_with_varlen=self.impl.is_sparse,
         )
