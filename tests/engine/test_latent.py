@@ -93,6 +93,7 @@ def test_an_fp8_cache_is_rounded_with_the_checkpoints_scale(on_cpu, saved):
     ("tier", "style", "cache"),
     [
         ("hopper", "deepseek", "auto"),
+        ("portable", "deepseek", "auto"),
         ("portable", "deepseek", "fp8"),
         ("hopper", "glm-sparse", "auto"),
     ],
@@ -104,7 +105,8 @@ def test_generation_on_the_kernels(on_cpu, reference, tier, style, cache):
     run, sorts = on_cpu(generate, folder, prompts, tier=tier, **options)
     (line,) = run.log
     assert run.launches > 0 and "kernel" in line and "fallback" not in line
-    assert ("context" in sorts) == (style == "deepseek" and cache == "auto")
+    # Hopper reads so short a chunk from the latent rows, and a CPU cannot expand FP8.
+    assert ("context" in sorts) == (tier == "portable" and cache == "auto")
     # The model's own bfloat16 rounding is the yardstick.
     fallback, _ = on_cpu(generate, folder, prompts, **options)
     errors = [models.logprob_error(model, prompts, each.rounds[0]) for each in (run, fallback)]
@@ -286,6 +288,7 @@ def past_the_page_limit(folder, budget):
         core, build, limit = llm.llm_engine, builder.build, torch.tensor([9], dtype=torch.int32)
         for layer in quire_layers(builder.vllm_config).values():
             layer.impl.page_limit = limit
+        builder.reorder_batch_threshold = 32  # So that a chunk of 70 gathers its context.
 
         def spoil(prefix, step):
             step.block_table_tensor[0, 1] = 9
