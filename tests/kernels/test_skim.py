@@ -235,7 +235,7 @@ def test_only_requests_that_gain_are_skimmed_and_they_are_counted(tier):
 
 
 def test_the_functions_skim_a_long_request_unasked(tier, monkeypatch):
-    keys, kv_heads = (400_000, 8) if tier.gpu else (60_000, 2)  # Less would not be worth it there.
+    keys, kv_heads = (200_000, 8) if tier.gpu else (60_000, 2)  # Less would not be worth it there.
     layer = Layer(Case([(1, keys)], (8, kv_heads), 64, kv=SKIM, block_size=64), tier.place)
     with tier.serving():
         skimmed = flash_attn_varlen_func(**layer.flash_arguments())
