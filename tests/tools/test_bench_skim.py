@@ -1,6 +1,9 @@
 """The benchmark's skimmed rows, with the host's clock in place of the GPU's."""
 
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -67,6 +70,12 @@ def test_only_a_quantised_cache_gets_room():
     spec = Quire.spec_for(ROW)
     assert (spec.max_seqlen_q, spec.max_seqlen_k) == (104, 1500)
     assert not Quire.spec_for(replace(ROW, spec=over(SPEC, "bf16"))).max_seqlen_k
+
+
+def test_the_workloads_can_be_made_under_batch_invariance():
+    command = [sys.executable, "-m", "vllm_plugin.tools", "bench", "--list", "--json"]
+    listed = subprocess.check_output(command, env=os.environ | {"VLLM_BATCH_INVARIANT": "1"})
+    assert {row["group"] for row in json.loads(listed)["workloads"]} >= set(GROUPS)
 
 
 def test_every_group_can_be_named():

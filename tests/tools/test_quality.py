@@ -186,6 +186,14 @@ def test_formats_that_do_not_fit_are_left_out_unless_asked_for(tmp_path, capsys)
     assert "head size is 32" in capsys.readouterr().err
 
 
+def test_batch_invariance_leaves_skimming_out_unless_asked_for(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    save(tmp_path)
+    assert list(rows(capsys, tmp_path))[-1] == "anchored"
+    assert main(["quality", str(tmp_path), "--cache", "skim"]) == 2
+    assert "not batch invariant" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("text", "cause"), [(b"", "has 0 tokens"), ("1 2".encode("utf-16"), "not UTF-8")]
 )

@@ -114,8 +114,8 @@ def windowed(spec: AttentionSpec, keys: int) -> AttentionSpec:
 
 
 def over(spec: AttentionSpec, kv: str) -> AttentionSpec:
-    """The same layer over a cache of the format of this name."""
-    return spec.with_format(FORMATS[kv])
+    """The same layer over a cache of this format. Batch invariance reads a skim cache whole."""
+    return replace(spec, skim=0 if spec.batch_invariant else spec.skim).with_format(FORMATS[kv])
 
 
 def fp8(spec: AttentionSpec) -> AttentionSpec:

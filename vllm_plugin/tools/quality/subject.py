@@ -100,7 +100,8 @@ class Subject:
         asked = [*(self._args.cache or ()), *[SKIM.name] * bool(skims)]
         for name in asked if self._args.cache else QUANTISED_FORMATS:
             format = FORMATS[name]
-            if name in asked or not any(each % format.head_step for each in sizes):
+            invariant = format.skims and any(spec.batch_invariant for spec in self.specs)
+            if name in asked or not (invariant or any(each % format.head_step for each in sizes)):
                 for each in sizes:
                     check_head_size("the model's head size", each, format)
                 held = size(None) / size(format)
