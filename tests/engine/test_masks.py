@@ -102,7 +102,9 @@ def rig(folder, tier, fields=None, make=None, pool=1, **options):
 
     arguments = dict(dtype="bfloat16", block_size=PAGE, max_num_seqs=REQUESTS, max_model_len=256)
     with mock.patch.object(registry, "_run_in_subprocess", lambda job: job()):
-        config = EngineArgs(str(folder), attention_backend="QUIRE", **arguments).create_engine_config()
+        config = EngineArgs(
+            str(folder), attention_backend="QUIRE", **arguments
+        ).create_engine_config()
     model = config.model_config
     for name, value in (fields or {}).items():
         setattr(model.model_arch_config if name == "rswa_window" else model, name, value)
