@@ -14,11 +14,8 @@ namespace quire {
 
 class Choice {
  public:
-#if __CUDA_ARCH__ >= 1000 || __CUDACC_VER_MAJOR__ < 13
-  static constexpr int kThreads = 512, kBlocksPerSm = 1;  // With two, registers spill there.
-#else
-  static constexpr int kThreads = 512, kBlocksPerSm = 2;
-#endif
+  // With two blocks, registers spill on Blackwell and under CUDA 12.
+  static constexpr int kThreads = 512, kBlocksPerSm = ptx::kBlackwell || !ptx::kCuda13 ? 1 : 2;
   static constexpr int kMaxRows = 128;
 
   struct Shared {

@@ -11,11 +11,8 @@ namespace quire {
 template <class T>
 class Merge {
  public:
-#if __CUDA_ARCH__ >= 1000
-  static constexpr int kThreads = 128, kBlocksPerSm = 7;  // With eight, registers spill there.
-#else
-  static constexpr int kThreads = 128, kBlocksPerSm = 8;
-#endif
+  // With eight blocks, registers spill on Blackwell.
+  static constexpr int kThreads = 128, kBlocksPerSm = ptx::kBlackwell ? 7 : 8;
 
   static QUIRE_DEVICE void run(const AttentionParams& params) {
     ptx::forget_stale_reads();

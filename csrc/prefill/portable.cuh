@@ -74,12 +74,11 @@ struct Prefill : Portable<Prefill<Variant_, T_, Format_>> {
  private:
   static QUIRE_DEVICE void attend_piece(const AttentionParams& params, Shared& shared,
                                         const Piece& piece) {
-#if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ < 13
-    const int warp = threadIdx.x / 32;  // With an opaque one, a register spills there.
-#else
     // What follows from warp_id() is kept in uniform registers, of which two steps need too many.
-    const int warp = kHalved ? opaque(threadIdx.x) / 32 : warp_id();
-#endif
+    // On Blackwell under CUDA 12, an opaque index spills a register.
+    const int warp = ptx::kBlackwell && !ptx::kCuda13 ? threadIdx.x / 32
+                     : kHalved                        ? opaque(threadIdx.x) / 32
+                                                      : warp_id();
     const int first_row = warp * 16 * kWarpTiles;
     typename KeyCopy::Pages pages(params, piece, piece.tiles.begin, warp);
     Mma::template fetch_queries<Variant::kMayGroup>(

@@ -13,6 +13,7 @@ constexpr bool kBlackwell = true;
 #else
 constexpr bool kBlackwell = false;
 #endif
+constexpr bool kCuda13 = __CUDACC_VER_MAJOR__ >= 13;
 
 template <class Storage>
 QUIRE_DEVICE Storage& shared_memory() {

@@ -72,7 +72,7 @@ inline uint32_t multiply_add_fp16(uint32_t a, uint32_t b, uint32_t c) {
   return half(0) | half(16) << 16;
 }
 
-constexpr bool kHasFp8 = true, kHasTma = true, kBlackwell = false;
+constexpr bool kHasFp8 = true, kHasTma = true, kBlackwell = false, kCuda13 = false;
 
 inline uint32_t e4m3_to_fp16(uint32_t word, int half) {
   const uint16_t codes = word >> 16 * half;
