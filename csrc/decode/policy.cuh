@@ -100,7 +100,7 @@ struct DecodePolicy {
   // An anchored stage takes so long to unpack that the bus idles unless two more are in flight.
   static constexpr bool kSlowToUnpack =
       kAnchored<Format> && Variant::kQGroup == 8 && sizeof(Stage) <= 8192;
-  static constexpr int kStages = (kSmall || kSlowToUnpack || kWarps == 1) && !kScattered ? 3 : 2;
+  static constexpr int kStages = (kSmall || kSlowToUnpack) && !kScattered ? 3 : 2;
   static constexpr int kKeys = kWarps * kWarpKeys;
 
   // The stream is at most kStages pieces ahead of the arithmetic.
