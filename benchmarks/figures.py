@@ -268,10 +268,14 @@ def engine_headline(files: Files) -> str:
         f"{_listed(gpus)} with {rows[0]['layers']} layers of Llama 3.1 8B's shape and dummy "
         "weights."
     )
-    others = [name for name in scores.engines(rows) if name != DEFAULT]
-    if any(Engine.parse(name).lossy for name in others):
+    if any(Engine.parse(name).lossy for name in scores.engines(rows)):
         text += " A lossy cache changes the model's output; the other columns are exact."
         text += " A dash was not measured."
+    return f"{_wrapped(text)}\n\n{_over_default(rows)}"
+
+
+def _over_default(rows: Sequence[scores.Row]) -> str:
+    others = [name for name in scores.engines(rows) if name != DEFAULT]
     lines = [
         [
             TITLES.get(row["load"], f"`{row['load']}`"),
@@ -280,8 +284,11 @@ def engine_headline(files: Files) -> str:
         ]
         for row in rows
     ]
-    header = ["Load", "vLLM, tokens a second", *map(label, others)]
-    return f"{_wrapped(text)}\n\n{_table(header, lines)}"
+    return _table(["Load", "vLLM, tokens a second", *map(label, others)], lines)
+
+
+def engine_long(files: Files) -> str:
+    return f"{_over_default(files[LONG]['rows'])}\n\n{_source(files, LONG)}"
 
 
 def engine(files: Files) -> str:
@@ -392,7 +399,7 @@ REGIONS: dict[str, Callable[[Files], str]] = {
     "engine-headline": engine_headline,
     "kernel-headline": kernel_headline,
     "engine": engine,
-    "engine-long": partial(gains, name=LONG),
+    "engine-long": engine_long,
     "engine-latent": partial(gains, name=LATENT_ENGINE),
     "serve": partial(gains, name=ONLINE),
     "anchored": anchored_speeds,
