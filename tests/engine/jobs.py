@@ -118,8 +118,9 @@ def serve(model, *rounds, **options):
 
         def record_plans(*args, **kwargs):
             metadata = build(*args, **kwargs)
-            plans = metadata.plans.values() if hasattr(metadata, "plans") else [metadata.plan]
-            run.plans[-1].update(map(str, plans))
+            # A latent step has one plan at most, and another backend's has none.
+            plans = *getattr(metadata, "plans", {}).values(), getattr(metadata, "plan", None)
+            run.plans[-1].update(str(plan) for plan in plans if plan is not None)
             return metadata
 
         with mock.patch.object(builder, "build", record_plans):
