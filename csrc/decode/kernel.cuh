@@ -59,7 +59,8 @@ struct Decode : Portable<Decode<Variant_, T_, Format_>> {
   static QUIRE_DEVICE void run(const MappedParams& mapped, Shared& shared) {
     const AttentionParams& params = mapped.attention;
     const DecodeStart start(params);
-    const int warp = warp_id();
+    // Without TMA, a lone warp spills unless the addresses of its stages are constants.
+    const int warp = Policy::kWarps == 1 && !ptx::kHasTma ? 0 : warp_id();
     copy_by_lanes(shared.warps[warp].run, start.run(params));
     __syncwarp();
     // A piece that follows a choice cannot be made before that is.
